@@ -1,0 +1,1 @@
+"""Targets, the emulator, process supervision, assertions, the pytest plugin and the command line."""

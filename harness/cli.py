@@ -1,0 +1,56 @@
+"""The npu-cts command."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import click
+
+from npu_cts.reference.device.config import MachineConfig
+
+from .emulator.run import emulate as run_emulated
+from .errors import SetupError
+from .options import parse_schedule
+
+_PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False}
+
+
+class _Refusal(click.ClickException):
+    exit_code = 2
+
+
+@click.group()
+@click.version_option(package_name="npu-cts")
+def main() -> None:
+    """A conformance suite for the runtime core of torch_npu."""
+
+
+@main.command(context_settings=_PASS_THROUGH)
+@click.option(
+    "--schedule",
+    type=parse_schedule,
+    default=MachineConfig.schedule,
+    show_default=True,
+    metavar="NAME|SEED",
+    help="The order of independent work: awaited-first, others-first, at-once, or a seed.",
+)
+@click.option(
+    "--stall-after",
+    type=click.FloatRange(0, 86400, min_open=True),
+    default=MachineConfig.stall_seconds,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long to wait for a flag that no queued task sets.",
+)
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def emulate(schedule: str | int, stall_after: float, command: tuple[str, ...]) -> None:
+    """Run a torch_npu program, and its children, with no card.
+
+    Exits with the program's status, or with 3 after a deadlock or a stall.
+    """
+    if shutil.which(command[0]) is None:
+        raise _Refusal(f"{command[0]!r} is not a program that can be run")
+    try:
+        sys.exit(run_emulated(command, MachineConfig(schedule=schedule, stall_seconds=stall_after)))
+    except (SetupError, OSError) as error:
+        raise _Refusal(str(error)) from error

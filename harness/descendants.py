@@ -1,0 +1,33 @@
+"""Ending every process that this one started, and no other."""
+
+import contextlib
+import ctypes
+import signal
+import sys
+
+import psutil
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_REAP_SECONDS = 10
+
+
+def adopt_orphans() -> None:
+    """Keep a descendant ours when its parent ends, even if it has started a session of its own."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def end_descendants() -> None:
+    # More than one round, as a descendant may fork while the others are being ended.
+    while descendants := psutil.Process().children(recursive=True):
+        for descendant in descendants:
+            with contextlib.suppress(psutil.Error):
+                descendant.kill()
+        _, unkillable = psutil.wait_procs(descendants, timeout=_REAP_SECONDS)
+        if unkillable:
+            return

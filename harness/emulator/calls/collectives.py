@@ -1,0 +1,71 @@
+"""HCCL."""
+
+import secrets
+
+import torch
+
+from npu_cts.reference.device.collectives import Communicator, Member, Reduction
+from npu_cts.reference.device.errors import Code, require
+from npu_cts.reference.device.memory import TensorView
+from npu_cts.reference.device.tasks import Stream
+
+from ..clients import Caller, serves
+from ..dtypes import HCCL_DTYPES
+
+_ROOT_INFO_BYTES = 4108
+
+
+@serves("HcclGetRootInfo")
+def new_root(caller: Caller) -> bytes:
+    return secrets.token_hex(16).encode().ljust(_ROOT_INFO_BYTES, b"\0")
+
+
+@serves("HcclCommInitRootInfo", "HcclCommInitRootInfoConfig")
+def join(caller: Caller, size: int, root: str, rank: int) -> Member:
+    communicator = caller.process.communicators.setdefault(root, Communicator(size))
+    return communicator.join(caller.host, rank, size)
+
+
+@serves("HcclCommDestroy")
+def leave(caller: Caller, member: Member) -> None:
+    caller.process.handles.forget(member)
+
+
+def _buffer(address: int, count: int, code: int) -> TensorView:
+    require(code in HCCL_DTYPES, f"HCCL data type {code} is not emulated", Code.NOT_MODELLED)
+    return TensorView(address, getattr(torch, HCCL_DTYPES[code]), (count,), (1,))
+
+
+@serves("HcclAllReduce")
+def all_reduce(
+    caller: Caller, source: int, target: int, count: int, dtype: int, reduction: int, member: Member, stream: Stream
+) -> None:
+    buffers = _buffer(source, count, dtype), _buffer(target, count, dtype)
+    caller.host.launch(stream, member.all_reduce(*buffers, Reduction(reduction)))
+
+
+@serves("HcclAllGather")
+def all_gather(
+    caller: Caller, source: int, target: int, count: int, dtype: int, member: Member, stream: Stream
+) -> None:
+    gathered = _buffer(target, count * member.communicator.size, dtype)
+    caller.host.launch(stream, member.all_gather(_buffer(source, count, dtype), gathered))
+
+
+@serves("HcclBroadcast")
+def broadcast(
+    caller: Caller, buffer: int, count: int, dtype: int, root: int, member: Member, stream: Stream
+) -> None:
+    caller.host.launch(stream, member.broadcast(_buffer(buffer, count, dtype), root))
+
+
+@serves("HcclSend")
+def send(caller: Caller, buffer: int, count: int, dtype: int, peer: int, member: Member, stream: Stream) -> None:
+    caller.host.launch(stream, member.send(_buffer(buffer, count, dtype), peer))
+
+
+@serves("HcclRecv")
+def receive(
+    caller: Caller, buffer: int, count: int, dtype: int, peer: int, member: Member, stream: Stream
+) -> None:
+    caller.host.launch(stream, member.receive(_buffer(buffer, count, dtype), peer))

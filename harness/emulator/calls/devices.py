@@ -1,0 +1,100 @@
+"""Start-up, versions and devices."""
+
+import json
+from pathlib import Path
+
+from npu_cts.reference.device.errors import Code, require
+
+from ..clients import Caller, serves
+from ..stack import CANN_VERSION, CHIP, DRIVER_VERSION
+
+_DRIVER_PACKAGE = 7
+_CUBE_CORES, _VECTOR_CORES, _L2_BYTES = 20, 40, 192 << 20
+_FIRST_CONTEXT = 0xC000
+
+
+@serves("aclInit")
+def initialise(caller: Caller, config_path: str | None) -> None:
+    config = json.loads(Path(config_path).read_text()) if config_path else {}
+    if "defaultDevice" in config:
+        caller.process.default_device = int(config["defaultDevice"]["default_device"])
+
+
+@serves("aclrtGetSocName")
+def chip_name(caller: Caller) -> str:
+    return CHIP
+
+
+@serves("aclsysGetCANNVersion", "aclsysGetVersionStr")
+def version(caller: Caller, package: int | None = None) -> bytes:
+    return (DRIVER_VERSION if package == _DRIVER_PACKAGE else CANN_VERSION).encode() + b"\0"
+
+
+@serves("aclrtGetDeviceCount")
+def device_count(caller: Caller) -> int:
+    return len(caller.host.cards)
+
+
+@serves("aclrtSetDevice")
+def set_device(caller: Caller, device: int) -> None:
+    caller.chosen_device = caller.process.open_device(device)
+
+
+@serves("aclrtGetDevice")
+def get_device(caller: Caller) -> int | None:
+    # Unlike other calls, this one does not fall back on the default device.
+    require(caller.chosen_device is not None, "this thread has set no device", Code.NO_CONTEXT)
+    return caller.chosen_device
+
+
+@serves("aclrtResetDevice")
+def reset_device(caller: Caller, device: int) -> None:
+    require(device in caller.process.default_streams, f"device {device} is not in use", Code.NO_CONTEXT)
+    caller.host.destroy_stream(caller.process.default_streams.pop(device))
+    if caller.chosen_device == device:
+        caller.chosen_device = None
+
+
+@serves("aclrtGetCurrentContext")
+def get_context(caller: Caller) -> int:
+    return _FIRST_CONTEXT + caller.device
+
+
+@serves("aclrtSetCurrentContext")
+def set_context(caller: Caller, context: int) -> None:
+    device = context - _FIRST_CONTEXT
+    require(device in caller.process.default_streams, f"{context:#x} is not a context", Code.NO_CONTEXT)
+    caller.chosen_device = device
+
+
+@serves("aclrtGetPrimaryCtxState")
+def is_in_use(caller: Caller, device: int) -> bool:
+    return device in caller.process.default_streams
+
+
+@serves("aclGetDeviceCapability", "aclrtGetDeviceResLimit", "aclrtGetResInCurrentThread")
+def capability(caller: Caller, what: int, device: int = 0) -> int:
+    caller.host.card(device)
+    answers = (_CUBE_CORES, _VECTOR_CORES, _L2_BYTES)
+    require(0 <= what < len(answers), f"capability {what} is not emulated", Code.NOT_MODELLED)
+    return answers[what]
+
+
+@serves("aclrtDeviceCanAccessPeer")
+def can_access_peer(caller: Caller, device: int, peer: int) -> bool:
+    return caller.host.card(device) != caller.host.card(peer)
+
+
+@serves("aclrtGetSysParamOpt")
+def get_option(caller: Caller, option: int) -> int:
+    return caller.process.options.get(option, 0)
+
+
+@serves("aclrtSetSysParamOpt", "aclrtCtxSetSysParamOpt")
+def set_option(caller: Caller, option: int, value: int) -> None:
+    caller.process.options[option] = value
+
+
+@serves("aclrtSynchronizeDevice", "aclrtSynchronizeDeviceWithTimeout")
+def synchronize_device(caller: Caller) -> None:
+    caller.host.synchronize_device(caller.device)

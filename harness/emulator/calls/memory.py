@@ -1,0 +1,152 @@
+"""Allocation, mapping, copies and fills."""
+
+import struct
+
+from npu_cts.reference.device import kernels
+from npu_cts.reference.device.errors import Code, DeviceError, require
+from npu_cts.reference.device.memory import ADDRESS_SPACE, ALIGNMENT, BASE_ADDRESS, Span
+from npu_cts.reference.device.tasks import Stream
+
+from ..clients import Caller, Pages, serves
+
+_HOST_TO_HOST, _HOST_TO_DEVICE, _DEVICE_TO_HOST, _BY_ADDRESS = 0, 1, 2, 4
+_ON_HOST, _ON_DEVICE, _UNREGISTERED = range(3)
+_PAGE_PROPERTIES = struct.Struct("12xIi")
+"""The location in an aclrtPhysicalMemProp: its id and its type."""
+
+
+@serves("aclrtGetMemInfo")
+def memory_info(caller: Caller) -> tuple[int, int]:
+    return caller.memory.available(caller.card), caller.memory.card_bytes
+
+
+@serves("aclrtMalloc", "aclrtMallocAlign32")
+def allocate(caller: Caller, size: int) -> int:
+    return _owned(caller, caller.memory.allocate(size, caller.card))
+
+
+@serves("aclrtMallocHost")
+def allocate_pinned(caller: Caller, size: int) -> int:
+    return _owned(caller, caller.memory.allocate(size, None))
+
+
+@serves("aclrtReserveMemAddress")
+def reserve(caller: Caller, size: int) -> int:
+    # Whether it is device or host memory is settled by the first pages mapped there.
+    return _owned(caller, caller.memory.reserve(size, None))
+
+
+def _owned(caller: Caller, address: int) -> int:
+    caller.process.allocations.add(address)
+    return address
+
+
+@serves("aclrtFree", "aclrtFreeHost", "aclrtReleaseMemAddress")
+def free(caller: Caller, address: int) -> None:
+    require(address in caller.process.allocations, f"{address:#x} is not an allocation of this process")
+    caller.process.allocations.remove(address)
+    caller.memory.free(address)
+
+
+@serves("aclrtPointerGetAttributes")
+def locate(caller: Caller, address: int) -> bytes:
+    found = caller.memory.find(address)
+    if found is None or found.card is None:
+        device, place = 0, _ON_HOST if found else _UNREGISTERED
+    else:
+        device, place = caller.host.cards.index(found.card), _ON_DEVICE
+    return struct.pack("IiI16x", device, place, ALIGNMENT)
+
+
+@serves("aclrtMallocPhysical")
+def allocate_pages(caller: Caller, size: int, properties: int) -> Pages:
+    device, place = _PAGE_PROPERTIES.unpack(caller.wire.read(properties, _PAGE_PROPERTIES.size))
+    pages = Pages(size, caller.host.card(device) if place == _ON_DEVICE else None)
+    caller.memory.charge(pages.card, size)
+    caller.process.pages.add(pages)
+    return pages
+
+
+@serves("aclrtFreePhysical")
+def free_pages(caller: Caller, pages: Pages) -> None:
+    caller.process.handles.forget(pages)
+    caller.process.pages.remove(pages)
+    caller.memory.charge(pages.card, -pages.size)
+
+
+@serves("aclrtMapMem")
+def map_pages(caller: Caller, address: int, size: int, pages: Pages) -> None:
+    reservation = caller.memory.find(address)
+    if reservation is None or size != pages.size or address in caller.process.mappings:
+        raise DeviceError(Code.INVALID_ARGUMENT, f"{size} bytes cannot be mapped at {address:#x}")
+    reservation.card = pages.card
+    caller.process.mappings[address] = Span(address, size)
+    caller.memory.poison(Span(address, size))
+
+
+@serves("aclrtUnmapMem")
+def unmap_pages(caller: Caller, address: int) -> None:
+    require(address in caller.process.mappings, f"nothing is mapped at {address:#x}")
+    caller.memory.discard(caller.process.mappings.pop(address))
+
+
+@serves("aclrtMemcpy")
+def copy_now(caller: Caller, target: int, capacity: int, source: int, size: int, direction: int) -> None:
+    """It waits for no stream, as on a card."""
+    caller.host.check_synchronous_access()
+    _check_copy(caller, target, capacity, source, size, direction)
+    if size == 0:
+        return
+    data = caller.memory.read(Span(source, size)) if _is_shared(source) else caller.wire.read(source, size)
+    (caller.memory if _is_shared(target) else caller.wire).write(target, data)
+
+
+@serves("aclrtMemcpyAsync")
+def copy_later(
+    caller: Caller, target: int, capacity: int, source: int, size: int, direction: int, stream: Stream
+) -> None:
+    _check_copy(caller, target, capacity, source, size, direction)
+    if size == 0:
+        return
+    if _is_shared(source) and _is_shared(target):
+        caller.host.launch(stream, kernels.copy(target, Span(source, size)))
+        return
+    require(not caller.host.capture_of(stream), "a captured copy needs pinned memory", Code.CAPTURE_MODE)
+    if _is_shared(target):
+        caller.host.launch(stream, kernels.staged_copy(target, caller.wire.read(source, size)))
+    else:
+        # Pageable memory can be reached only while its thread is in the call.
+        caller.host.synchronize_stream(stream)
+        copy_now(caller, target, capacity, source, size, direction)
+
+
+@serves("aclrtMemset")
+def fill_now(caller: Caller, target: int, capacity: int, value: int, size: int) -> None:
+    caller.host.check_synchronous_access()
+    _check_fits(size, capacity)
+    caller.memory.fill(Span(target, size), value & 0xFF)
+
+
+@serves("aclrtMemsetAsync")
+def fill_later(caller: Caller, target: int, capacity: int, value: int, size: int, stream: Stream) -> None:
+    _check_fits(size, capacity)
+    caller.host.launch(stream, kernels.fill(Span(target, size), value & 0xFF))
+
+
+def _is_shared(address: int) -> bool:
+    return BASE_ADDRESS <= address < BASE_ADDRESS + ADDRESS_SPACE
+
+
+def _check_fits(size: int, capacity: int) -> None:
+    require(size <= capacity, f"{size} bytes do not fit in {capacity}")
+
+
+def _check_copy(caller: Caller, target: int, capacity: int, source: int, size: int, direction: int) -> None:
+    _check_fits(size, capacity)
+    if size == 0 or direction == _BY_ADDRESS:
+        return
+    for address, host_directions in ((source, _HOST_TO_DEVICE), (target, _DEVICE_TO_HOST)):
+        found = caller.memory.find(address)
+        on_host = found is None or found.card is None
+        wanted = direction in (_HOST_TO_HOST, host_directions)
+        require(on_host == wanted, f"{address:#x} is not {'host' if wanted else 'device'} memory")

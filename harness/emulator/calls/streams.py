@@ -1,0 +1,84 @@
+"""Streams, events and flags."""
+
+from npu_cts.reference.device.errors import Code, require
+from npu_cts.reference.device.host import Event
+from npu_cts.reference.device.tasks import FLAG_BYTES, Comparison, Stream, ValueWait, ValueWrite
+
+from ..clients import Caller, serves
+
+_EXTERNAL_EVENT, _INTERPROCESS_EVENT = 0x20, 0x40
+
+
+@serves("aclrtCreateStream", "aclrtCreateStreamWithConfig")
+def create_stream(caller: Caller) -> Stream:
+    return caller.host.create_stream(caller.device)
+
+
+@serves("aclrtDestroyStream")
+def destroy_stream(caller: Caller, stream: Stream) -> None:
+    caller.host.synchronize_stream(stream)
+    destroy_stream_now(caller, stream)
+
+
+@serves("aclrtDestroyStreamForce")
+def destroy_stream_now(caller: Caller, stream: Stream) -> None:
+    caller.host.destroy_stream(stream)
+    caller.process.handles.forget(stream)
+
+
+@serves("aclrtStreamQuery")
+def is_stream_busy(caller: Caller, stream: Stream) -> bool:
+    return not caller.host.query_stream(stream)
+
+
+@serves("aclrtSynchronizeStream", "aclrtSynchronizeStreamWithTimeout")
+def synchronize_stream(caller: Caller, stream: Stream) -> None:
+    caller.host.synchronize_stream(stream)
+
+
+@serves("aclrtCreateEventWithFlag", "aclrtCreateEventExWithFlag")
+def create_event(caller: Caller, flags: int) -> Event:
+    ordinary = not flags & (_EXTERNAL_EVENT | _INTERPROCESS_EVENT)
+    require(ordinary, f"events with flags {flags:#x} are not emulated", Code.NOT_MODELLED)
+    return Event()
+
+
+@serves("aclrtDestroyEvent")
+def destroy_event(caller: Caller, event: Event) -> None:
+    caller.process.handles.forget(event)
+
+
+@serves("aclrtRecordEvent")
+def record_event(caller: Caller, event: Event, stream: Stream) -> None:
+    caller.host.record(event, stream)
+
+
+@serves("aclrtStreamWaitEvent")
+def wait_event(caller: Caller, stream: Stream, event: Event) -> None:
+    caller.host.wait_event(stream, event)
+
+
+@serves("aclrtQueryEventStatus")
+def is_event_complete(caller: Caller, event: Event) -> bool:
+    return caller.host.query_event(event)
+
+
+@serves("aclrtSynchronizeEvent")
+def synchronize_event(caller: Caller, event: Event) -> None:
+    caller.host.synchronize_event(event)
+
+
+@serves("aclrtEventElapsedTime")
+def elapsed_time(caller: Caller, start: Event, end: Event) -> float:
+    return caller.host.elapsed_milliseconds(start, end)
+
+
+@serves("aclrtValueWait")
+def wait_for_value(caller: Caller, address: int, value: int, comparison: int, stream: Stream) -> None:
+    caller.host.launch(stream, ValueWait(address, value, Comparison(comparison)))
+
+
+@serves("aclrtValueWrite")
+def write_value(caller: Caller, address: int, value: int, stream: Stream) -> None:
+    require(address % FLAG_BYTES == 0, f"flag {address:#x} is not aligned")
+    caller.host.launch(stream, ValueWrite(address, value))

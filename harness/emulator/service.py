@@ -1,0 +1,86 @@
+"""Starts the server process, and opens machines in it. Imports no torch."""
+
+import contextlib
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from npu_cts.reference.device.config import MachineConfig
+from npu_cts.reference.device.findings import Finding
+
+from ..channel import Channel
+from ..errors import SetupError
+from . import shim
+
+_REPLY_SECONDS = 120
+_BACKLOG = 1024
+
+
+class Emulator:
+    def __init__(self) -> None:
+        self._cann_home = shim.build()
+        self._control, theirs = Channel.pair()
+        with theirs.socket:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", f"{__package__}.server", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                env={**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+                # Out of reach of Ctrl-C: clients still make calls while they exit.
+                start_new_session=True,
+            )
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def open_machine(self, config: MachineConfig) -> str:
+        """Returns its address at once. Clients that come before the server is up wait in the backlog."""
+        address = f"npu-cts-{secrets.token_hex(12)}"
+        with socket.socket(socket.AF_UNIX) as listener:
+            # An abstract socket leaves no file behind, however its process ends.
+            listener.bind("\0" + address)
+            listener.listen(_BACKLOG)
+            try:
+                self._control.send(("open", address, config), [listener.fileno()])
+            except OSError as error:
+                raise self._lost() from error
+        return address
+
+    def close_machine(self, address: str) -> None:
+        with contextlib.suppress(OSError):
+            self._control.send(("close", address, None))
+
+    def environment(self, base: Mapping[str, str], address: str) -> dict[str, str]:
+        return shim.environment(base, self._cann_home, address)
+
+    def describe(self, address: str) -> str:
+        return str(self._ask("describe", address))
+
+    def take_findings(self, address: str) -> list[Finding]:
+        """Those made since the last time of asking."""
+        return list(self._ask("findings", address))
+
+    def close(self) -> None:
+        self._control.close()
+        self._process.kill()
+        self._process.wait()
+
+    def _ask(self, command: str, address: str) -> Any:
+        try:
+            self._control.send((command, address, None))
+            return self._control.receive(timeout=_REPLY_SECONDS)
+        except (OSError, EOFError) as error:
+            self.close()
+            raise self._lost() from error
+        except BaseException:
+            self.close()  # The reply would be taken for that of the next question.
+            raise
+
+    def _lost(self) -> SetupError:
+        return SetupError(f"the emulator's server was lost (exit status {self._process.poll()})")

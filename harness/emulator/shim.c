@@ -1,0 +1,276 @@
+/* The fixed half of the stand-in CANN library. shim.py appends one exported function for each signature.
+ *
+ * Calls are served by another process, because torch_npu's task-queue thread makes them while the main
+ * thread holds the GIL. wire.py describes the messages.
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#ifndef MAP_FIXED_NOREPLACE
+#define MAP_FIXED_NOREPLACE 0x100000
+#endif
+
+enum { NOT_MODELLED = 500000, TEXT_BYTES = 4096 };
+enum { REPLY_DONE, REPLY_WRITE, REPLY_READ };
+static const uint64_t ABSENT = UINT64_MAX;
+
+/* How a worker tells that it is not on a card. */
+const int npu_cts_emulated_cann = 1;
+
+/* ---- Growing buffers: requests, and the descriptors that travel in them ---- */
+
+struct buffer {
+    char *bytes;
+    size_t size, capacity;
+};
+
+static void put(struct buffer *buffer, const void *bytes, size_t size) {
+    if (size == 0) return;
+    if (buffer->size + size > buffer->capacity) {
+        buffer->capacity = 2 * (buffer->size + size) + 128;
+        buffer->bytes = realloc(buffer->bytes, buffer->capacity);
+        if (!buffer->bytes) abort();
+    }
+    memcpy(buffer->bytes + buffer->size, bytes, size);
+    buffer->size += size;
+}
+
+static void put_word(struct buffer *buffer, uint64_t word) { put(buffer, &word, sizeof word); }
+static void put_real(struct buffer *buffer, double real) { put(buffer, &real, sizeof real); }
+
+static void put_blob(struct buffer *buffer, const void *bytes, uint64_t size) {
+    put_word(buffer, size);
+    if (size != ABSENT) put(buffer, bytes, size);
+}
+
+static void put_string(struct buffer *buffer, const char *text) {
+    put_blob(buffer, text, text ? strlen(text) : ABSENT);
+}
+
+struct descriptor {
+    struct buffer content;
+    uint64_t member_count;
+    struct descriptor *members[]; /* A list owns its tensors. */
+};
+
+static void put_descriptor(struct buffer *buffer, const struct descriptor *descriptor) {
+    if (descriptor) put_blob(buffer, descriptor->content.bytes, descriptor->content.size);
+    else put_blob(buffer, NULL, ABSENT);
+}
+
+static struct descriptor *new_descriptor(uint64_t member_count) {
+    struct descriptor *made = calloc(1, sizeof *made + member_count * sizeof made);
+    if (!made) abort();
+    made->member_count = member_count;
+    return made;
+}
+
+static int destroy(struct descriptor *descriptor) {
+    if (!descriptor) return 0;
+    for (uint64_t i = 0; i < descriptor->member_count; i++) destroy(descriptor->members[i]);
+    free(descriptor->content.bytes);
+    free(descriptor);
+    return 0;
+}
+
+void *aclCreateTensor(const int64_t *shape, uint64_t rank, int32_t dtype, const int64_t *strides, int64_t offset,
+                      int32_t format, const int64_t *storage_shape, uint64_t storage_rank, void *data) {
+    struct descriptor *made = new_descriptor(0);
+    int64_t head[] = {dtype, format, (int64_t)data, offset};
+    put(&made->content, head, sizeof head);
+    put(&made->content, shape, rank * sizeof *shape);
+    put(&made->content, strides, rank * sizeof *strides);
+    return made;
+}
+
+void *aclCreateTensorList(struct descriptor *const *tensors, uint64_t count) {
+    struct descriptor *made = new_descriptor(count);
+    for (uint64_t i = 0; i < count; i++) put_descriptor(&made->content, made->members[i] = tensors[i]);
+    return made;
+}
+
+static size_t scalar_bytes(int32_t dtype); /* Generated. */
+
+void *aclCreateScalar(const void *value, int32_t dtype) {
+    struct descriptor *made = new_descriptor(0);
+    put_word(&made->content, dtype);
+    put(&made->content, value, scalar_bytes(dtype));
+    return made;
+}
+
+void *aclCreateIntArray(const int64_t *values, uint64_t count) {
+    struct descriptor *made = new_descriptor(0);
+    put(&made->content, values, count * sizeof *values);
+    return made;
+}
+
+int aclDestroyTensor(struct descriptor *tensor) { return destroy(tensor); }
+int aclDestroyTensorList(struct descriptor *list) { return destroy(list); }
+int aclDestroyScalar(struct descriptor *scalar) { return destroy(scalar); }
+int aclDestroyIntArray(struct descriptor *array) { return destroy(array); }
+
+/* ---- Connections: one for each thread, and one that lasts as long as the process ---- */
+
+static pthread_mutex_t attach_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_key_t thread_exit;
+static int lifeline = -1;
+static struct sockaddr_un server;
+static socklen_t server_size;
+static bool mapped;
+static __thread int connection = -1;
+static __thread char last_text[TEXT_BYTES];
+
+static bool transfer(int fd, void *bytes, size_t size, bool sending) {
+    for (char *at = bytes; size > 0;) {
+        ssize_t moved = sending ? send(fd, at, size, MSG_NOSIGNAL) : recv(fd, at, size, 0);
+        if (moved < 0 && errno == EINTR) continue;
+        if (moved <= 0) return false;
+        at += moved;
+        size -= moved;
+    }
+    return true;
+}
+
+static struct buffer new_request(uint64_t index) {
+    struct buffer request = {0};
+    put_word(&request, index);
+    put_word(&request, 0);
+    return request;
+}
+
+static bool send_request(int fd, struct buffer *request) {
+    ((uint64_t *)request->bytes)[1] = request->size - 2 * sizeof(uint64_t);
+    bool sent = fd >= 0 && transfer(fd, request->bytes, request->size, true);
+    free(request->bytes);
+    return sent;
+}
+
+static int dial(void) {
+    struct ucred peer;
+    socklen_t peer_size = sizeof peer;
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), result;
+    if (fd < 0) return -1;
+    do result = connect(fd, (struct sockaddr *)&server, server_size);
+    while (result != 0 && errno == EINTR);
+    /* The server may read and write our memory, and an abstract socket has no permissions. */
+    if (result == 0 && getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &peer_size) == 0 && peer.uid == geteuid())
+        return fd;
+    close(fd);
+    return -1;
+}
+
+static bool map_device_memory(int fd) {
+    uint64_t range[2];
+    union { struct cmsghdr align; char bytes[CMSG_SPACE(sizeof(int))]; } control;
+    struct iovec data = {range, sizeof range};
+    struct msghdr message = {
+        .msg_iov = &data, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+    ssize_t received;
+    do received = recvmsg(fd, &message, MSG_CMSG_CLOEXEC | MSG_WAITALL);
+    while (received < 0 && errno == EINTR);
+    if (received != sizeof range || !CMSG_FIRSTHDR(&message)) return false;
+
+    int file;
+    memcpy(&file, CMSG_DATA(CMSG_FIRSTHDR(&message)), sizeof file);
+    /* A forked child replaces the mapping that it inherited. */
+    int flags = MAP_SHARED | MAP_NORESERVE | (mapped ? MAP_FIXED : MAP_FIXED_NOREPLACE);
+    void *at = mmap((void *)range[0], range[1], PROT_READ | PROT_WRITE, flags, file, 0);
+    close(file);
+    if (at != (void *)range[0]) {
+        fprintf(stderr, "npu-cts emulator: cannot map %llu bytes of device memory at %p (is ulimit -v set?)\n",
+                (unsigned long long)range[1], (void *)range[0]);
+        return false;
+    }
+    madvise(at, range[1], MADV_DONTDUMP);
+    return mapped = true;
+}
+
+static bool attach_process(void) {
+    const char *name = getenv("NPU_CTS_EMULATOR");
+    if (!name || strlen(name) + 1 > sizeof server.sun_path) return false;
+    server = (struct sockaddr_un){.sun_family = AF_UNIX};
+    memcpy(server.sun_path + 1, name, strlen(name));
+    server_size = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name);
+
+    int fd = dial();
+    struct buffer hello = new_request(ABSENT);
+    put_string(&hello, getenv("ASCEND_RT_VISIBLE_DEVICES"));
+    put_string(&hello, getenv("RANK"));
+    if (send_request(fd, &hello) && map_device_memory(fd)) lifeline = fd;
+    else if (fd >= 0) close(fd);
+    return lifeline >= 0;
+}
+
+static void hang_up(void *unused) {
+    if (connection >= 0) close(connection);
+    connection = -1;
+}
+
+static int thread_connection(void) {
+    if (connection >= 0) return connection;
+    pthread_mutex_lock(&attach_lock);
+    if (lifeline >= 0 || attach_process()) connection = dial();
+    pthread_mutex_unlock(&attach_lock);
+    pthread_setspecific(thread_exit, &connection);
+    return connection;
+}
+
+/* A forked child is a new host. Sharing its parent's sockets would corrupt them. */
+static void forget_parent(void) {
+    hang_up(NULL);
+    if (lifeline >= 0) close(lifeline);
+    lifeline = -1;
+    pthread_mutex_init(&attach_lock, NULL);
+}
+
+__attribute__((constructor)) static void on_load(void) {
+    pthread_key_create(&thread_exit, hang_up);
+    pthread_atfork(NULL, NULL, forget_parent);
+}
+
+/* ---- Calls ---- */
+
+static bool receive_text(int fd, uint64_t size) {
+    if (size >= TEXT_BYTES || !transfer(fd, last_text, size, false)) return false;
+    if (size > 0) last_text[size] = 0;
+    return true;
+}
+
+/* Until the call is done, read and write our memory as the server asks. */
+static bool converse(int fd, struct buffer *request, int *status) {
+    struct { uint64_t kind, value, size; } reply;
+    if (!send_request(fd, request)) return false;
+    while (transfer(fd, &reply, sizeof reply, false)) {
+        if (reply.kind == REPLY_DONE) {
+            *status = (int)reply.value;
+            return receive_text(fd, reply.size);
+        }
+        if (!transfer(fd, (void *)reply.value, reply.size, reply.kind == REPLY_READ)) break;
+    }
+    return false;
+}
+
+static int call(const char *name, struct buffer *request) {
+    int status;
+    if (!converse(thread_connection(), request, &status)) {
+        hang_up(NULL);
+        snprintf(last_text, TEXT_BYTES, "npu-cts emulator: %s: the server is lost or was never started", name);
+        status = NOT_MODELLED;
+    }
+    /* torch_npu drops some error texts, and HCCL has no call that returns one. */
+    if (status == NOT_MODELLED || (status != 0 && name[0] == 'H')) fprintf(stderr, "%s\n", last_text);
+    return status;
+}
+
+const char *aclGetRecentErrMsg(void) { return last_text; }

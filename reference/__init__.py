@@ -1,0 +1,1 @@
+"""The executable specification: a device model, and a runtime core on top of it."""

@@ -1,0 +1,42 @@
+"""The ways in which the device refuses a call or fails, with CANN's error codes."""
+
+from enum import IntEnum
+
+
+class Code(IntEnum):
+    INVALID_ARGUMENT = 107000
+    INVALID_DEVICE = 107001
+    NO_CONTEXT = 107002
+    CAPTURE_DEPENDENCY = 107024
+    STREAM_UNJOINED = 107025
+    STREAM_CAPTURED = 107027
+    EVENT_CAPTURED = 107028
+    STREAM_NOT_CAPTURED = 107029
+    CAPTURE_MODE = 107030
+    DEFAULT_STREAM_CAPTURE = 107031
+    TASK_GROUP = 107033
+    CAPTURE_UNMATCHED = 107036
+    CAPTURE_WRONG_THREAD = 107038
+    OPERATOR_ARGUMENT = 161002
+    OUT_OF_MEMORY = 207001
+    # Not 207000, "feature not supported": torch_npu takes that for a warning and carries on.
+    NOT_MODELLED = 500000
+    TASK_FAILED = 507011
+    SYNC_TIMEOUT = 507046
+
+
+class DeviceError(RuntimeError):
+    """A refused call, or a failed task."""
+
+    def __init__(self, code: Code, reason: str) -> None:
+        super().__init__(code, reason)
+        self.code = code
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.reason} (error code is {self.code.value})"
+
+
+def require(condition: object, reason: str, code: Code = Code.INVALID_ARGUMENT) -> None:
+    if not condition:
+        raise DeviceError(code, reason)

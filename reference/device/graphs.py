@@ -1,0 +1,134 @@
+"""Captured graphs: their lanes, their replays, and the task groups that can be patched."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+from .errors import Code, DeviceError, require
+from .memory import Memory
+from .tasks import Kernel, Point, Stream, Task, WaitFor
+
+
+class CaptureMode(IntEnum):
+    GLOBAL = 0
+    THREAD_LOCAL = 1
+    RELAXED = 2
+
+
+class CapturedPoint(NamedTuple):
+    """A point in one lane of a graph. Each replay makes a real point of it."""
+
+    graph: Graph
+    lane: Stream
+    position: int
+
+
+@dataclass(eq=False)
+class TaskGroup:
+    """Captured kernels that an update can replace."""
+
+    kernels: list[Kernel] = field(default_factory=list)
+
+    def patch(self, kernels: Sequence[Kernel]) -> Task:
+        """A task that installs `kernels`. It takes effect in stream order, and not when it is issued."""
+        old, new = [each.name for each in self.kernels], [each.name for each in kernels]
+        # CANN's own sample ends an update in which it issued nothing.
+        require(not new or new == old, f"an update issued {new} for a group of {old}", Code.TASK_GROUP)
+
+        def install(memory: Memory) -> None:
+            self.kernels[: len(kernels)] = kernels
+
+        return Kernel("task update", install, reads=(), writes=())
+
+
+class _Slot(Task):
+    """Stands for whichever kernel its group holds when a replay gets there."""
+
+    def __init__(self, group: TaskGroup, index: int) -> None:
+        self._group = group
+        self._index = index
+        self._follow()
+
+    def ready(self, memory: Memory) -> bool:
+        self._follow()
+        return True
+
+    def run(self, memory: Memory) -> None:
+        self._group.kernels[self._index].run(memory)
+
+    def _follow(self) -> None:
+        kernel = self._group.kernels[self._index]
+        self.name, self.reads, self.writes = kernel.name, kernel.reads, kernel.writes
+
+
+class Graph:
+    """One lane of tasks for each stream that took part in the capture."""
+
+    def __init__(self, name: str, origin: Stream, mode: CaptureMode, thread: Hashable) -> None:
+        self.name = name
+        self.origin = origin
+        self.mode = mode
+        self.thread = thread
+        self.capturing = True
+        self.lanes: dict[Stream, list[Task | CapturedPoint]] = {origin: []}
+        self._open_group: tuple[Stream, TaskGroup] | None = None
+
+    def add(self, stream: Stream, entry: Task | CapturedPoint) -> None:
+        """Capture a task, or a wait for a point in another lane."""
+        if self._open_group is not None:
+            owner, group = self._open_group
+            if stream is not owner or not isinstance(entry, Kernel):
+                raise DeviceError(Code.TASK_GROUP, f"an open task group takes only kernels on {owner.name}")
+            group.kernels.append(entry)
+            entry = _Slot(group, len(group.kernels) - 1)
+        self.lanes.setdefault(stream, []).append(entry)
+
+    def end_of(self, stream: Stream) -> CapturedPoint:
+        return CapturedPoint(self, stream, len(self.lanes[stream]))
+
+    def begin_group(self, stream: Stream) -> None:
+        require(self._open_group is None, "a task group is already open", Code.TASK_GROUP)
+        self._open_group = stream, TaskGroup()
+
+    def end_group(self, stream: Stream) -> TaskGroup:
+        if self._open_group is None or self._open_group[0] is not stream:
+            raise DeviceError(Code.TASK_GROUP, f"{stream.name} has no open task group")
+        (_, group), self._open_group = self._open_group, None
+        return group
+
+    def check_complete(self) -> None:
+        require(self._open_group is None, "the capture ended inside a task group", Code.TASK_GROUP)
+        joined = self._awaited_by_origin()
+        for stream, lane in self.lanes.items():
+            reason = f"{stream.name} has captured work that {self.origin.name} never waits for"
+            require(joined.get(stream, 0) == len(lane), reason, Code.STREAM_UNJOINED)
+
+    def instantiate(self, start: Point) -> dict[Stream, list[Task]]:
+        """New streams and their tasks for one replay that begins at `start`. The origin's comes first."""
+        copies = {
+            stream: Stream(f"{self.name} (replay, lane {index})") for index, stream in enumerate(self.lanes)
+        }
+        return {
+            copies[stream]: [
+                WaitFor(start, "earlier work"),
+                *(
+                    # The wait for `start` shifts every position by one.
+                    entry if isinstance(entry, Task) else WaitFor(Point(copies[entry.lane], entry.position + 1))
+                    for entry in lane
+                ),
+            ]
+            for stream, lane in self.lanes.items()
+        }
+
+    def _awaited_by_origin(self) -> dict[Stream, int]:
+        joined: dict[Stream, int] = {}
+        points = [self.end_of(self.origin)]
+        while points:
+            _, lane, position = points.pop()
+            known = joined.get(lane, 0)
+            points += [each for each in self.lanes[lane][known:position] if isinstance(each, CapturedPoint)]
+            joined[lane] = max(known, position)
+        return joined

@@ -1,0 +1,205 @@
+"""The device as one host process sees it. The emulator and the reference runtime both call this."""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakSet
+
+from .errors import Code, DeviceError, require
+from .graphs import CapturedPoint, CaptureMode, Graph, TaskGroup
+from .machine import Machine
+from .tasks import Kernel, Point, Stream, Task, Timestamp, WaitFor
+
+
+@dataclass(eq=False)
+class Event:
+    """Remembers its latest record. A wait follows the record that was latest when the wait was issued."""
+
+    point: Point | CapturedPoint | None = None
+    stamp: Timestamp | None = None
+
+
+class Host:
+    def __init__(self, machine: Machine, name: str, cards: Sequence[int] | None = None) -> None:
+        self.machine = machine
+        self.memory = machine.memory
+        self.name = name
+        self.cards = list(range(machine.config.cards) if cards is None else cards)
+        """The card behind each of this process's device indices."""
+        self.gone = False
+        self._devices: dict[Stream, int] = {}
+        self._replay_lanes: WeakSet[Stream] = WeakSet()
+        self._captures: dict[Stream, Graph] = {}
+        self._updates: dict[Stream, tuple[TaskGroup, list[Kernel]]] = {}
+        self._thread = threading.local()
+        self._stream_numbers = itertools.count()
+        self._graph_numbers = itertools.count()
+
+    def card(self, device: int) -> int:
+        reason = f"device {device} is not one of the {len(self.cards)} visible"
+        require(0 <= device < len(self.cards), reason, Code.INVALID_DEVICE)
+        return self.cards[device]
+
+    def leave(self) -> None:
+        """The process has ended: its queued work goes with it."""
+        with self.machine.lock:
+            self.gone = True
+            ended = DeviceError(Code.TASK_FAILED, f"{self.name} has ended")
+            self.machine.abandon([*self._devices, *self._replay_lanes], ended)
+
+    # Streams
+
+    def create_stream(self, device: int, label: str | None = None) -> Stream:
+        label = label or f"stream #{next(self._stream_numbers)}"
+        stream = Stream(f"{label} of {self.name} on card {self.card(device)}")
+        with self.machine.lock:
+            self._devices[stream] = device
+        return stream
+
+    def destroy_stream(self, stream: Stream) -> None:
+        with self.machine.lock:
+            self.machine.abandon([stream], DeviceError(Code.TASK_FAILED, f"{stream.name} was destroyed"))
+            del self._devices[stream]
+
+    def launch(self, stream: Stream, task: Task) -> None:
+        for span in (*task.reads, *task.writes):
+            self.memory.check(span)
+        with self.machine.lock:
+            if stream in self._updates:
+                if not isinstance(task, Kernel):
+                    raise DeviceError(Code.TASK_GROUP, f"an update takes only kernels, not {task.name}")
+                self._updates[stream][1].append(task)
+            elif stream in self._captures:
+                self._captures[stream].add(stream, task)
+            else:
+                self.machine.launch(stream, task)
+
+    def query_stream(self, stream: Stream) -> bool:
+        self._refuse_if_capturing([stream])
+        return self.machine.poll([stream.end])
+
+    def synchronize_stream(self, stream: Stream) -> None:
+        self._refuse_if_capturing([stream])
+        with self.machine.lock:
+            self.machine.wait([stream.end])
+
+    def synchronize_device(self, device: int) -> None:
+        with self.machine.lock:
+            streams = [stream for stream, its_device in self._devices.items() if its_device == device]
+            self._refuse_if_capturing(streams)
+            self.machine.wait([stream.end for stream in streams])
+
+    # Events
+
+    def record(self, event: Event, stream: Stream) -> None:
+        with self.machine.lock:
+            if stream in self._captures:
+                event.point, event.stamp = self._captures[stream].end_of(stream), None
+            else:
+                stamp = Timestamp()
+                self.launch(stream, stamp)
+                event.point, event.stamp = stream.end, stamp
+
+    def wait_event(self, stream: Stream, event: Event) -> None:
+        with self.machine.lock:
+            point = event.point
+            if isinstance(point, Point):
+                reason = f"{stream.name} is capturing, and cannot wait for an event from outside the capture"
+                require(stream not in self._captures, reason, Code.CAPTURE_DEPENDENCY)
+                self.launch(stream, WaitFor(point))
+            elif point is not None and point.graph.capturing:
+                # This is how a side stream joins a capture.
+                graph = self._captures.setdefault(stream, point.graph)
+                require(graph is point.graph, "one capture cannot wait for another", Code.CAPTURE_DEPENDENCY)
+                graph.add(stream, point)
+
+    def query_event(self, event: Event) -> bool:
+        return self.machine.poll(self._points_of(event))
+
+    def synchronize_event(self, event: Event) -> None:
+        self.machine.wait(self._points_of(event))
+
+    def elapsed_milliseconds(self, start: Event, end: Event) -> float:
+        if start.stamp is None or end.stamp is None or not all(map(self.query_event, (start, end))):
+            raise DeviceError(Code.INVALID_ARGUMENT, "both events must have been recorded and reached")
+        return (end.stamp.seconds - start.stamp.seconds) * 1000
+
+    # Graphs
+
+    def capture_of(self, stream: Stream) -> Graph | None:
+        return self._captures.get(stream)
+
+    def begin_capture(self, stream: Stream, mode: CaptureMode) -> Graph:
+        with self.machine.lock:
+            self._refuse_if_capturing([stream])
+            name = f"graph #{next(self._graph_numbers)} of {self.name}"
+            self._captures[stream] = Graph(name, stream, mode, threading.get_ident())
+            return self._captures[stream]
+
+    def end_capture(self, stream: Stream) -> Graph:
+        with self.machine.lock:
+            graph = self._active_capture(stream)
+            require(graph.origin is stream, f"the capture began on {graph.origin.name}", Code.CAPTURE_UNMATCHED)
+            same_thread = graph.mode is CaptureMode.RELAXED or graph.thread == threading.get_ident()
+            require(same_thread, "the capture began on another thread", Code.CAPTURE_WRONG_THREAD)
+            graph.capturing = False
+            self._captures = {each: its for each, its in self._captures.items() if its is not graph}
+            graph.check_complete()
+            return graph
+
+    def replay(self, graph: Graph, stream: Stream) -> None:
+        with self.machine.lock:
+            self._refuse_if_capturing([stream])
+            require(not graph.capturing, f"{graph.name} is still being captured", Code.STREAM_CAPTURED)
+            self.machine.make_room(stream)
+            lanes = graph.instantiate(stream.end)
+            origin, tasks = next(iter(lanes.items()))
+            finished = WaitFor(Point(origin, len(tasks)), "the end of a replay")
+            self._replay_lanes.update(lanes)
+            for lane, tasks in lanes.items():
+                self.machine.enqueue(lane, tasks)
+            self.machine.enqueue(stream, [finished])
+
+    def begin_task_group(self, stream: Stream) -> None:
+        self._active_capture(stream).begin_group(stream)
+
+    def end_task_group(self, stream: Stream) -> TaskGroup:
+        return self._active_capture(stream).end_group(stream)
+
+    def begin_update(self, stream: Stream, group: TaskGroup) -> None:
+        with self.machine.lock:
+            self._refuse_if_capturing([stream])
+            require(stream not in self._updates, f"{stream.name} is already in an update", Code.TASK_GROUP)
+            self._updates[stream] = group, []
+
+    def end_update(self, stream: Stream) -> None:
+        with self.machine.lock:
+            require(stream in self._updates, f"{stream.name} is not in an update", Code.TASK_GROUP)
+            group, kernels = self._updates.pop(stream)
+            self.launch(stream, group.patch(kernels))
+
+    def exchange_capture_mode(self, mode: CaptureMode) -> CaptureMode:
+        previous, self._thread.mode = getattr(self._thread, "mode", CaptureMode.GLOBAL), mode
+        return previous
+
+    def check_synchronous_access(self) -> None:
+        """A synchronous copy or fill is not captured, so the capture's mode decides whether it is allowed."""
+        mode = getattr(self._thread, "mode", CaptureMode.GLOBAL)
+        for graph in list(self._captures.values()):
+            own = graph.thread == threading.get_ident() and CaptureMode.RELAXED not in (mode, graph.mode)
+            everyones = mode is CaptureMode.GLOBAL and graph.mode is CaptureMode.GLOBAL
+            require(not (own or everyones), "a synchronous copy or fill during a capture", Code.CAPTURE_MODE)
+
+    def _active_capture(self, stream: Stream) -> Graph:
+        require(stream in self._captures, f"{stream.name} is not capturing", Code.STREAM_NOT_CAPTURED)
+        return self._captures[stream]
+
+    def _refuse_if_capturing(self, streams: Sequence[Stream]) -> None:
+        for stream in streams:
+            require(stream not in self._captures, f"{stream.name} is capturing", Code.STREAM_CAPTURED)
+
+    def _points_of(self, event: Event) -> list[Point]:
+        if isinstance(event.point, CapturedPoint):
+            require(not event.point.graph.capturing, "the event is part of a capture", Code.EVENT_CAPTURED)
+        return [event.point] if isinstance(event.point, Point) else []

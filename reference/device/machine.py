@@ -1,0 +1,175 @@
+"""The scheduler: it runs queued tasks on the threads that wait for them, and says why it is stuck."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from .config import MachineConfig
+from .errors import Code, DeviceError
+from .findings import Finding
+from .memory import Memory
+from .schedules import schedule_for
+from .tasks import Missing, Point, Stream, Task, Wait
+
+
+class Machine:
+    """Some cards, and everything queued on them by every host process."""
+
+    def __init__(self, config: MachineConfig | None = None) -> None:
+        self.config = config or MachineConfig()
+        self.memory = Memory(self.config.card_bytes)
+        self.lock = threading.Condition()
+        self.findings: list[Finding] = []
+        self._schedule = schedule_for(self.config.schedule)
+        self._busy: dict[Stream, None] = {}
+
+    def launch(self, stream: Stream, task: Task) -> None:
+        with self.lock:
+            self.make_room(stream)
+            self.enqueue(stream, [task])
+
+    def make_room(self, stream: Stream) -> None:
+        """Block while the stream's queue is full."""
+        self.wait([Point(stream, stream.end.position - self.config.queue_depth + 1)])
+
+    def enqueue(self, stream: Stream, tasks: Sequence[Task]) -> None:
+        """Queue tasks without regard to the queue's depth."""
+        with self.lock:
+            for task in tasks:
+                stream.queue.append(task)
+                task.enqueued(stream)
+                self._busy[stream] = None
+            while chosen := self._schedule.runs_after_launch(self._runnable(self._busy)):
+                self._step(chosen)
+            self.lock.notify_all()
+
+    def poll(self, points: Sequence[Point]) -> bool:
+        """Run only what the points need, as far as it goes, and tell whether they were reached."""
+        with self.lock:
+            while pending := self._pending(points):
+                chosen = next(self._runnable(self._needed_by(pending)), None)
+                if chosen is None:
+                    return False
+                self._step(chosen)
+            return True
+
+    def wait(self, points: Sequence[Point]) -> None:
+        with self.lock:
+            idle_since: float | None = None
+            while pending := self._pending(points):
+                chosen = self._schedule.runs_during_wait(
+                    self._runnable(self._needed_by(pending)), self._runnable_besides(pending)
+                )
+                if chosen is not None:
+                    self._step(chosen)
+                    idle_since = None
+                else:
+                    idle_since = idle_since or time.monotonic()
+                    self._sit_out(pending, idle_since)
+
+    def wait_for_peers(self, arrived: Callable[[], bool], describe: Callable[[], str]) -> None:
+        with self.lock:
+            self.lock.notify_all()
+            if not self.lock.wait_for(arrived, self.config.peer_seconds):
+                raise self._report(Finding("stall", describe()))
+
+    def abandon(self, streams: Iterable[Stream], failure: DeviceError) -> None:
+        """Drop the streams' work. Whoever waits for it gets `failure`."""
+        with self.lock:
+            for stream in streams:
+                stream.failure = stream.failure or failure
+                stream.queue.clear()
+                self._busy.pop(stream, None)
+            self.lock.notify_all()
+
+    def describe(self) -> str:
+        """What each stream that has work is waiting for."""
+        with self.lock:
+            return self._describe(self._busy) or "no stream has work queued"
+
+    def _pending(self, points: Sequence[Point]) -> list[Stream]:
+        for point in points:
+            if point.stream.failure is not None:
+                # A new exception each time, or its traceback would grow and pin old frames.
+                raise DeviceError(point.stream.failure.code, point.stream.failure.reason)
+        return [point.stream for point in points if not point.reached]
+
+    def _wait_of(self, stream: Stream) -> Wait | None:
+        return None if self._is_ready(stream) else stream.queue[0].wait(self._busy)
+
+    def _is_ready(self, stream: Stream) -> bool:
+        try:
+            return stream.queue[0].ready(self.memory)
+        except DeviceError:
+            return True  # It is ready to fail.
+
+    def _needed_by(self, streams: Sequence[Stream]) -> Iterator[Stream]:
+        """The streams, then those that they wait for, and so on."""
+        seen = set(streams)
+        frontier = deque(streams)
+        while frontier:
+            stream = frontier.popleft()
+            yield stream
+            if wait := self._wait_of(stream):
+                unseen = [source for source in wait.sources if source not in seen]
+                seen.update(unseen)
+                frontier.extend(unseen)
+
+    def _runnable(self, streams: Iterable[Stream]) -> Iterator[Stream]:
+        return filter(self._is_ready, streams)
+
+    def _runnable_besides(self, pending: Sequence[Stream]) -> Iterator[Stream]:
+        needed = set(self._needed_by(pending))
+        yield from self._runnable(stream for stream in self._busy if stream not in needed)
+
+    def _step(self, stream: Stream) -> None:
+        task = stream.queue[0]
+        try:
+            for span in (*task.reads, *task.writes):
+                self.memory.check(span)
+            task.run(self.memory)
+        except Exception as error:
+            self.abandon([stream], self._failure_of(task, stream, error))
+            return
+        stream.queue.popleft()
+        stream.completed += 1
+        if not stream.queue:
+            del self._busy[stream]
+        self.lock.notify_all()
+
+    def _failure_of(self, task: Task, stream: Stream, error: Exception) -> DeviceError:
+        if isinstance(error, DeviceError) and error.code in (Code.TASK_FAILED, Code.SYNC_TIMEOUT):
+            return error  # Passed on from the stream that this one waited for.
+        return self._report(Finding("failure", f"{task.name} on {stream.name} failed: {error}"))
+
+    def _sit_out(self, pending: Sequence[Stream], idle_since: float) -> None:
+        """Nothing that the wait needs can run: let other hosts issue what is missing, or give up."""
+        stuck = list(self._needed_by(pending))
+        missing = {wait.missing for stream in stuck if (wait := self._wait_of(stream))} - {None}
+        # Any task that writes memory may turn out to set a flag.
+        if missing != {Missing.PEER} and (other := next(self._runnable(self._busy), None)):
+            self._step(other)
+            return
+        if not missing:
+            self.abandon(stuck, self._report(Finding("deadlock", self._describe(stuck))))
+            return
+        patience = self.config.peer_seconds if Missing.PEER in missing else self.config.stall_seconds
+        left = idle_since + patience - time.monotonic()
+        if left > 0:
+            self.lock.wait(left)
+        else:
+            text = f"no progress for {patience:g} s: {self._describe(stuck)}"
+            self.abandon(stuck, self._report(Finding("stall", text)))
+
+    def _describe(self, streams: Iterable[Stream]) -> str:
+        lines = []
+        for stream in streams:
+            wait = self._wait_of(stream)
+            state = f"waits for {wait.reason}" if wait else f"is ready to run {stream.queue[0].name}"
+            lines.append(f"{stream.name} {state}")
+        return "; ".join(lines)
+
+    def _report(self, finding: Finding) -> DeviceError:
+        self.findings.append(finding)
+        return DeviceError(Code.TASK_FAILED if finding.kind == "failure" else Code.SYNC_TIMEOUT, str(finding))

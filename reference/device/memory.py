@@ -1,0 +1,200 @@
+"""Device and pinned memory: one sparse file, which other processes can map too."""
+
+import bisect
+import ctypes
+import mmap
+import os
+import sys
+import tempfile
+import threading
+from dataclasses import dataclass
+from typing import IO, NamedTuple
+
+import torch
+
+from .errors import Code, DeviceError, require
+
+BASE_ADDRESS = 0x2000_0000_0000
+# Expandable segments reserve more than a whole card for each stream and pool.
+ADDRESS_SPACE = 4 << 40
+ALIGNMENT = 2 << 20
+POISON_LIMIT = 2 << 20
+"""How much of each fresh allocation is filled with 0xFF, a NaN in every floating-point type."""
+_MFD_CLOEXEC = 1
+
+
+class Span(NamedTuple):
+    address: int
+    size: int
+
+
+@dataclass(frozen=True)
+class TensorView:
+    """A tensor as a kernel sees it. It keeps no memory alive."""
+
+    address: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def span(self) -> Span:
+        if 0 in self.shape:
+            return Span(self.address, 0)
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return Span(self.address, (last + 1) * self.dtype.itemsize)
+
+
+@dataclass
+class Allocation:
+    address: int
+    size: int
+    card: int | None
+    """None for pinned host memory."""
+    charged: int
+    """The bytes counted against the card. A reservation has none of its own."""
+
+
+def _sparse_file() -> IO[bytes]:
+    # Through libc, as conda's builds of Python lack os.memfd_create.
+    memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    descriptor = memfd_create(b"npu-cts-memory", _MFD_CLOEXEC) if memfd_create else -1
+    return os.fdopen(descriptor, "r+b") if descriptor >= 0 else tempfile.TemporaryFile()
+
+
+class Memory:
+    def __init__(self, card_bytes: int) -> None:
+        self.card_bytes = card_bytes
+        self.file = _sparse_file()
+        self.file.truncate(ADDRESS_SPACE)
+        self._bytes = mmap.mmap(self.file.fileno(), ADDRESS_SPACE)
+        if sys.platform == "linux":
+            self._bytes.madvise(mmap.MADV_DONTDUMP)
+        self._mapped_at = ctypes.addressof(ctypes.c_char.from_buffer(self._bytes))
+        self._lock = threading.RLock()
+        self._live: list[Allocation] = []
+        self._used: dict[int, int] = {}
+        self._cursor = BASE_ADDRESS
+
+    def allocate(self, size: int, card: int | None) -> int:
+        with self._lock:
+            self.charge(card, size)
+            try:
+                address = self._place(size, card, charged=size)
+            except DeviceError:
+                self.charge(card, -size)
+                raise
+        self.poison(Span(address, size))
+        return address
+
+    def reserve(self, size: int, card: int | None) -> int:
+        """Take addresses only. The caller charges for the pages that it maps there."""
+        with self._lock:
+            return self._place(size, card, charged=0)
+
+    def free(self, address: int) -> None:
+        with self._lock:
+            allocation = self.find(address)
+            if allocation is None or allocation.address != address:
+                raise DeviceError(Code.INVALID_ARGUMENT, f"{address:#x} is not the start of an allocation")
+            self._live.remove(allocation)
+            self.charge(allocation.card, -allocation.charged)
+            self.discard(Span(address, allocation.size))
+
+    def charge(self, card: int | None, size: int) -> None:
+        if card is None:
+            return
+        with self._lock:
+            left = self.available(card)
+            require(size <= left, f"card {card} has {left} bytes left, not {size}", Code.OUT_OF_MEMORY)
+            self._used[card] = self._used.get(card, 0) + size
+
+    def available(self, card: int) -> int:
+        return self.card_bytes - self._used.get(card, 0)
+
+    def find(self, address: int) -> Allocation | None:
+        with self._lock:
+            index = bisect.bisect_right(self._live, address, key=lambda each: each.address) - 1
+            if index >= 0 and address < self._live[index].address + self._live[index].size:
+                return self._live[index]
+            return None
+
+    def check(self, span: Span) -> None:
+        if span.size == 0:
+            return
+        found = self.find(span.address)
+        if found is None or span.address + span.size > found.address + found.size:
+            reason = f"{span.size} bytes at {span.address:#x} are not inside one live allocation"
+            raise DeviceError(Code.INVALID_ARGUMENT, reason)
+
+    def poison(self, span: Span) -> None:
+        self.fill(Span(span.address, min(span.size, POISON_LIMIT)), 0xFF)
+
+    def discard(self, span: Span) -> None:
+        """Give the pages back to the operating system."""
+        if sys.platform == "linux":
+            self._bytes.madvise(mmap.MADV_REMOVE, span.address - BASE_ADDRESS, span.size)
+
+    def fill(self, span: Span, byte: int) -> None:
+        self.check(span)
+        ctypes.memset(self._local(span.address), byte, span.size)
+
+    def copy(self, target: int, source: Span) -> None:
+        self.check(source)
+        self.check(Span(target, source.size))
+        ctypes.memmove(self._local(target), self._local(source.address), source.size)
+
+    def read(self, span: Span) -> bytes:
+        self.check(span)
+        return ctypes.string_at(self._local(span.address), span.size)
+
+    def write(self, address: int, data: bytes) -> None:
+        self.check(Span(address, len(data)))
+        ctypes.memmove(self._local(address), data, len(data))
+
+    def tensor(self, view: TensorView) -> torch.Tensor:
+        """A CPU tensor over the bytes of `view`."""
+        span = view.span
+        if span.size == 0:
+            return torch.empty(view.shape, dtype=view.dtype)
+        self.check(span)
+        count, offset = span.size // view.dtype.itemsize, span.address - BASE_ADDRESS
+        flat = torch.frombuffer(self._bytes, dtype=view.dtype, count=count, offset=offset)
+        return flat.as_strided(view.shape, view.strides)
+
+    def buffer(self, span: Span) -> ctypes.Array[ctypes.c_char]:
+        self.check(span)
+        return (ctypes.c_char * span.size).from_buffer(self._bytes, span.address - BASE_ADDRESS)
+
+    def view_of(self, tensor: torch.Tensor) -> TensorView | None:
+        """Where a CPU tensor lies in this memory, or None if it is pageable."""
+        address = tensor.data_ptr() - self._mapped_at + BASE_ADDRESS
+        if self.find(address) is None:
+            return None
+        return TensorView(address, tensor.dtype, tuple(tensor.shape), tensor.stride())
+
+    def _local(self, address: int) -> int:
+        return self._mapped_at + address - BASE_ADDRESS
+
+    def _place(self, size: int, card: int | None, charged: int) -> int:
+        require(size > 0, "an allocation needs at least one byte")
+        # Addresses are reused as late as possible, so that a use after free is an error.
+        address = self._gap(self._cursor, size) or self._gap(BASE_ADDRESS, size)
+        if address is None:
+            raise DeviceError(Code.OUT_OF_MEMORY, f"no {size} contiguous bytes of address space are left")
+        bisect.insort(self._live, Allocation(address, size, card, charged), key=lambda each: each.address)
+        self._cursor = address + size
+        return address
+
+    def _gap(self, start: int, size: int) -> int | None:
+        address = round_up(start, ALIGNMENT)
+        first = max(bisect.bisect_right(self._live, address, key=lambda each: each.address) - 1, 0)
+        for taken in self._live[first:]:
+            if address + size <= taken.address:
+                break
+            address = max(address, round_up(taken.address + taken.size, ALIGNMENT))
+        return address if address + size <= BASE_ADDRESS + ADDRESS_SPACE else None
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step

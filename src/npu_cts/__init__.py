@@ -1,0 +1,1 @@
+"""A conformance suite for the runtime core of torch_npu."""
