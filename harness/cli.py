@@ -1,5 +1,6 @@
 """The npu-cts command."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import click
 
 from npu_cts.reference.device.config import MachineConfig
 
+from .cache import cache_folder
 from .emulator.run import emulate as run_emulated
 from .errors import SetupError
 from .options import parse_schedule
@@ -23,6 +25,22 @@ class _Refusal(click.ClickException):
 @click.version_option(package_name="npu-cts")
 def main() -> None:
     """A conformance suite for the runtime core of torch_npu."""
+
+
+@main.command(context_settings=_PASS_THROUGH, add_help_option=False)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run(arguments: tuple[str, ...]) -> None:
+    """Run the conformance suites. Takes pytest's arguments, with paths relative to the suites."""
+    from .plugin.cases import SUITES
+
+    # Nothing is written to the installed package or to the current folder.
+    cache = cache_folder()
+    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache / "hypothesis"))
+    settings = ["-c", str(Path(__file__).with_name("run.ini")), f"--rootdir={SUITES}"]
+    settings += ["-o", f"cache_dir={cache / 'pytest'}"]
+    # Not `-m pytest`, which would let the current folder shadow torch_npu.
+    launcher = "import sys; sys.path.pop(0) if sys.path[0] == '' else None; import pytest; sys.exit(pytest.main())"
+    os.execv(sys.executable, [sys.executable, "-c", launcher, *settings, *arguments])
 
 
 @main.command(context_settings=_PASS_THROUGH)

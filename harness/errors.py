@@ -1,5 +1,14 @@
-"""Errors of the harness itself, as opposed to those of the stack under test."""
+"""Errors that the harness raises."""
 
 
 class SetupError(Exception):
     """Something that a run needs is missing or broken. The message says what, and what to do."""
+
+
+class RankFailure(AssertionError):
+    """A rank failed without an exception that could be raised again: it crashed, hung or exited."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    # BaseException.add_note came with Python 3.11. pytest shows the attribute on 3.10 too.
+    vars(error).setdefault("__notes__", []).append(note)

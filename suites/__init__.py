@@ -1,0 +1,1 @@
+"""The conformance cases, a folder for each area."""

@@ -40,7 +40,7 @@ def _refuse(caller: Caller, signature: Signature, error: DeviceError) -> None:
     text = f"{signature.name}: {error.reason}"
     if error.code is Code.NOT_MODELLED:
         # Kept, so that a case which expects an error cannot pass on this one.
-        caller.host.machine.findings.append(Finding("failure", text))
+        caller.host.machine.note(Finding("failure", text))
     status = _HCCL_INTERNAL_ERROR if signature.name.startswith("Hccl") else error.code
     caller.wire.done(status, f"npu-cts emulator: {text}")
 

@@ -26,7 +26,7 @@ def emulate(command: Sequence[str], config: MachineConfig) -> int:
             findings = emulator.take_findings(address)
     finally:
         end_descendants()
-    for finding in dict.fromkeys(findings):
+    for finding in findings:
         print(f"npu-cts emulate: {finding}", file=sys.stderr)
     if any(finding.kind != "failure" for finding in findings):
         return STUCK_STATUS

@@ -89,8 +89,7 @@ def main(control: Channel) -> None:
             elif command == "describe":
                 control.send(servers[address].machine.describe())
             elif command == "findings":
-                findings = servers[address].machine.findings
-                control.send([findings.pop(0) for _ in range(len(findings))])
+                control.send(servers[address].machine.take_findings())
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from ..cache import cache_folder
 from ..errors import SetupError
 from .dtypes import ACL_DTYPES
 from .signatures import DESCRIPTOR_KINDS, REAL_TYPES, SIGNATURES, WORD_TYPES, Answer, Parameter, Signature
@@ -17,6 +18,7 @@ from .signatures import DESCRIPTOR_KINDS, REAL_TYPES, SIGNATURES, WORD_TYPES, An
 ADDRESS_VARIABLE = "NPU_CTS_EMULATOR"
 MARKER_SYMBOL = "npu_cts_emulated_cann"
 _SHIM = "npu_cts_shim"
+LIBRARY_FILE = f"lib{_SHIM}.so"
 _CANN_LIBRARIES = (
     "ascendcl",
     "hccl",
@@ -88,7 +90,7 @@ def build() -> Path:
     """The folder that stands in for a CANN installation, from the cache if it is there."""
     compiler, text = find_compiler(), source()
     key = hashlib.sha256(repr((compiler, os.uname().machine, _CANN_LIBRARIES, text)).encode()).hexdigest()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "npu-cts"
+    cache = cache_folder()
     home = cache / f"cann-{key[:16]}"
     if home.is_dir():
         return home

@@ -20,7 +20,7 @@ class Machine:
         self.config = config or MachineConfig()
         self.memory = Memory(self.config.card_bytes)
         self.lock = threading.Condition()
-        self.findings: list[Finding] = []
+        self._findings: dict[Finding, None] = {}
         self._schedule = schedule_for(self.config.schedule)
         self._busy: dict[Stream, None] = {}
 
@@ -82,6 +82,16 @@ class Machine:
                 stream.queue.clear()
                 self._busy.pop(stream, None)
             self.lock.notify_all()
+
+    def note(self, finding: Finding) -> None:
+        with self.lock:
+            self._findings[finding] = None
+
+    def take_findings(self) -> list[Finding]:
+        """Those made since the last time of asking, each once."""
+        with self.lock:
+            taken, self._findings = self._findings, {}
+            return list(taken)
 
     def describe(self) -> str:
         """What each stream that has work is waiting for."""
@@ -171,5 +181,5 @@ class Machine:
         return "; ".join(lines)
 
     def _report(self, finding: Finding) -> DeviceError:
-        self.findings.append(finding)
+        self.note(finding)
         return DeviceError(Code.TASK_FAILED if finding.kind == "failure" else Code.SYNC_TIMEOUT, str(finding))

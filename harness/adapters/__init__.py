@@ -1,0 +1,54 @@
+"""The two implementations of Runtime. `hardware` and `emulated` share the one for torch_npu.
+
+Each module has `preload()`, which imports what it needs and touches no device, and a `Backend`.
+"""
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from npu_cts.reference.device.config import MachineConfig
+from npu_cts.reference.device.findings import Finding
+
+from ..runtime import Model, Runtime
+from ..stack import Stack
+from ..targets import Target
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What one worker process is to host."""
+
+    target: Target
+    ranks: tuple[int, ...]
+    world_size: int
+    machine: MachineConfig
+    shared_folder: Path
+    """The same for all ranks of a case."""
+
+
+class Backend(Protocol):
+    def runtime(self, rank: int) -> Runtime: ...
+
+    def leave(self, rank: int) -> None:
+        """Called there after a body has passed: finish its work, and forget its graphs and groups."""
+
+    def take_findings(self) -> Sequence[Finding]: ...
+
+    def probe(self) -> Stack: ...
+
+
+def module_for(target: Target) -> Any:
+    return importlib.import_module(".reference" if target is Target.REFERENCE else ".torch_npu", __name__)
+
+
+def carrying(plan: Any, model: Model) -> Model:
+    """`model` with an update plan where the tree looks for one."""
+
+    def planned(inputs: list[Any]) -> Sequence[Any]:
+        return model(inputs)
+
+    vars(planned)["_torch_npu_aclgraph_update_plan"] = plan
+    return planned

@@ -1,0 +1,157 @@
+"""The reference runtime in the shape of torch.npu. The ranks are threads, and share one machine."""
+
+import importlib
+import itertools
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from npu_cts.reference.device.collectives import Communicator
+from npu_cts.reference.device.findings import Finding
+from npu_cts.reference.device.host import Host
+from npu_cts.reference.device.machine import Machine
+from npu_cts.reference.runtime import events, streams, tensors
+from npu_cts.reference.runtime.alloc_conf import Dialect
+from npu_cts.reference.runtime.attention import attention_v2
+from npu_cts.reference.runtime.core import Core
+from npu_cts.reference.runtime.graphs import capture
+from npu_cts.reference.runtime.graphs.compiler import compile_function
+from npu_cts.reference.runtime.graphs.tree import Forest
+from npu_cts.reference.runtime.process_groups import ProcessGroup
+
+from ..cards import VISIBLE_VARIABLE, visible_cards
+from ..runtime import Model, Runtime
+from ..stack import FEATURES, Stack
+from . import Placement, carrying
+
+DIALECT = Dialect.C10_LARGE_SEGMENTS
+
+
+def preload() -> None:
+    # The first operator on a meta tensor imports this, which takes longer than most cases.
+    importlib.import_module("torch._dynamo")
+
+
+class ReferenceRuntime:
+    def __init__(self, core: Core, rank: int, world_size: int, rendezvous: dict[Hashable, Communicator]) -> None:
+        self.rank = rank
+        self.world_size = world_size
+        self._core = core
+        self._rendezvous = rendezvous
+        self._group_numbers = itertools.count()
+
+        # A class for each rank, so that watching one rank's graphs does not see another's.
+        class NPUGraph(capture.NPUGraph):
+            def __init__(self) -> None:
+                super().__init__(core)
+
+        self.NPUGraph = NPUGraph
+        self.graph = capture.capturing
+        self.graph_pool_handle = capture.graph_pool_handle
+        self.npu_fused_infer_attention_score_v2 = partial(attention_v2, core)
+        self.to_device = partial(tensors.to_device, core)
+        self.empty_cache = core.empty_cache
+        self.forget_graphs()
+
+    def forget_graphs(self) -> None:
+        self._forest = Forest(self._core, self.NPUGraph)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("meta", self.current_device())
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+        return tensors.empty(self._core, shape, dtype or torch.float32)
+
+    def empty_pinned(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+        return tensors.empty_pinned(self._core, shape, dtype or torch.float32)
+
+    def device_count(self) -> int:
+        return len(self._core.host.cards)
+
+    def current_device(self) -> int:
+        return self._core.streams.current_device()
+
+    def set_device(self, device: int) -> None:
+        self._core.streams.set_device(device)
+
+    def synchronize(self, device: int | None = None) -> None:
+        self._core.streams.synchronize(device)
+
+    def Stream(self, device: int | None = None, priority: int = 0) -> streams.Stream:
+        return self._core.streams.draw_by_priority(priority, device)
+
+    def Event(self, enable_timing: bool = False) -> events.Event:
+        return events.Event(self._core.streams, enable_timing)
+
+    def ExternalEvent(self) -> events.ExternalEvent:
+        return events.ExternalEvent(self._core.streams)
+
+    def current_stream(self, device: int | None = None) -> streams.Stream:
+        return self._core.streams.current(device)
+
+    def default_stream(self, device: int | None = None) -> streams.Stream:
+        return self._core.streams.default(device)
+
+    def set_stream(self, stream: streams.Stream | None) -> None:
+        self._core.streams.set_stream(stream)
+
+    def stream(self, stream: streams.Stream | None) -> Any:
+        return self._core.streams.using(stream)
+
+    def stream_with_id(self, stream_id: int) -> streams.Stream:
+        return streams.Stream(self._core.streams, self.current_device(), stream_id)
+
+    def memory_stats(self, device: int | None = None) -> Mapping[str, int]:
+        return self._core.allocator(device).statistics()
+
+    def host_memory_stats(self) -> Mapping[str, int]:
+        return self._core.pinned_allocator().statistics()
+
+    def host_empty_cache(self) -> None:
+        self._core.pinned_allocator().empty_cache()
+
+    def graphify(self, model: Model, *, outputs: int, plan: Any = None, static_inputs: Sequence[int] = ()) -> Model:
+        return self._forest.graphify(carrying(plan, model), static_inputs)
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return compile_function(self._forest, function)
+
+    def mark_step_begin(self) -> None:
+        self._forest.mark_step_begin()
+
+    def new_group(self) -> ProcessGroup:
+        name = f"group {next(self._group_numbers)}"
+        return ProcessGroup(self._core, self._rendezvous, name, self.rank, self.world_size)
+
+
+class Backend:
+    def __init__(self, placement: Placement) -> None:
+        self._machine = Machine(placement.machine)
+        cards = visible_cards(os.environ.get(VISIBLE_VARIABLE), placement.machine.cards)
+        rendezvous: dict[Hashable, Communicator] = {}
+        self._cores = [Core(Host(self._machine, f"rank {rank}", cards), os.environ, DIALECT) for rank in placement.ranks]
+        self._runtimes = [
+            ReferenceRuntime(core, rank, placement.world_size, rendezvous) for rank, core in enumerate(self._cores)
+        ]
+
+    def runtime(self, rank: int) -> Runtime:
+        return self._runtimes[rank]
+
+    def leave(self, rank: int) -> None:
+        npu = self._runtimes[rank]
+        if self._cores[rank].is_initialised:
+            for device in range(npu.device_count()):
+                npu.synchronize(device)
+                npu.set_stream(npu.default_stream(device))
+            npu.set_device(rank)
+        npu.forget_graphs()
+
+    def take_findings(self) -> Sequence[Finding]:
+        return self._machine.take_findings()
+
+    def probe(self) -> Stack:
+        return Stack(torch.__version__, None, self._runtimes[0].device_count(), frozenset(FEATURES), DIALECT)

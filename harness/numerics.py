@@ -1,0 +1,74 @@
+"""Comparing tensors, with tolerances by type."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .lazy import torch
+
+
+class Tolerance(NamedTuple):
+    """An element may be off by `absolute + relative * |expected|`."""
+
+    absolute: float
+    relative: float = 0.0
+
+
+TOLERANCES = {
+    # A few units in the last place at 1.0: room for a card's order of summation, and for little else.
+    "torch.float16": Tolerance(4e-3, 4e-3),
+    "torch.bfloat16": Tolerance(3e-2, 3e-2),
+    "torch.float32": Tolerance(1e-5, 1e-5),
+    "torch.float64": Tolerance(1e-12, 1e-12),
+}
+"""Integers and booleans are compared exactly."""
+EXACT = Tolerance(0.0)
+_CLEAR_DIFFERENCE = 5
+
+
+def assert_close(
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance | None = None, what: str = "the tensor"
+) -> None:
+    """By default, with the tolerance of `actual`'s type. A NaN matches nothing, and an empty tensor fails."""
+    __tracebackhide__ = True
+    tolerance = tolerance or _tolerance_of(actual)
+    got, wanted = _on_host(actual, expected, what)
+    wrong = ~_within(got, wanted, tolerance)
+    if wrong.any():
+        error = (got.double() - wanted.double()).abs().nan_to_num(torch.inf, torch.inf)
+        worst = tuple(int(each) for each in torch.unravel_index(error.where(wrong, -1).argmax(), got.shape))
+        raise AssertionError(
+            f"{what}: {int(wrong.sum())} of {wrong.numel()} elements are outside {tolerance}. "
+            f"The worst, at {list(worst)}, is {got[worst].item()} and should be {wanted[worst].item()}"
+        )
+
+
+def assert_differs(
+    first: torch.Tensor, second: torch.Tensor, tolerance: Tolerance | None = None, what: str = "the control"
+) -> None:
+    """For a case's control: the two are so far apart that assert_close could not take one for the other."""
+    __tracebackhide__ = True
+    tolerance = tolerance or _tolerance_of(first)
+    one, other = _on_host(first, second, what)
+    if one.isnan().any() or other.isnan().any():
+        raise AssertionError(f"{what}: a NaN shows no difference")
+    if _within(one, other, Tolerance(*(_CLEAR_DIFFERENCE * each for each in tolerance))).all():
+        raise AssertionError(f"{what}: the tensors are within {_CLEAR_DIFFERENCE} times {tolerance}")
+
+
+def _tolerance_of(tensor: torch.Tensor) -> Tolerance:
+    return TOLERANCES.get(str(tensor.dtype), EXACT)
+
+
+def _on_host(first: torch.Tensor, second: torch.Tensor, what: str) -> tuple[torch.Tensor, torch.Tensor]:
+    if first.shape != second.shape:
+        raise AssertionError(f"{what}: shape {list(first.shape)} is not {list(second.shape)}")
+    if first.numel() == 0:
+        raise AssertionError(f"{what}: there are no elements to compare")
+    return first.detach().cpu(), second.detach().cpu()
+
+
+def _within(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
+    if tolerance == EXACT:
+        return got == wanted  # Not through float64, which would round large integers.
+    return torch.isclose(got.double(), wanted.double(), rtol=tolerance.relative, atol=tolerance.absolute)

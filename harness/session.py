@@ -1,0 +1,63 @@
+"""One pytest process's use of a target: its workers, its cards and its stack."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+from npu_cts.reference.device.config import MachineConfig
+
+from .cards import VISIBLE_VARIABLE, visible_cards
+from .errors import SetupError
+from .leases import Leases
+from .runtime import Runtime
+from .stack import Stack
+from .targets import Target
+from .workers.pool import Pool
+from .workers.runner import Runner
+
+
+def _probe(npu: Runtime) -> Stack:
+    from .workers import worker
+
+    return worker.backend.probe()
+
+
+@dataclass(frozen=True)
+class Started:
+    stack: Stack
+    ranks: Runner
+    fresh: Runner
+
+
+class Session:
+    def __init__(self, target: Target, mode: str | None, machine: MachineConfig, cards: int | None) -> None:
+        self.target = target
+        # Forking after torch_npu's import has never been tried on a card.
+        self.pool = Pool(target, mode or ("spawn" if target is Target.HARDWARE else "fork"))
+        self._machine = machine
+        self._cards_wanted = cards
+
+    @functools.cached_property
+    def started(self) -> Started:
+        """Loads the target in a worker, and checks its cards. Raises SetupError."""
+        modelled = None if self.target is Target.HARDWARE else self._machine.cards
+        setting = os.environ.get(VISIBLE_VARIABLE)
+        prober = Runner(self.pool, self._machine, modelled or 1, fresh=True)
+        try:
+            stack: Stack = prober(_probe, cards=modelled or 1)[0].value.with_pinned_facts()
+        except SetupError:
+            raise
+        except Exception as error:
+            raise SetupError(f"the {self.target.value} target is broken: {error}") from error
+
+        cards = visible_cards(setting, modelled) if setting is not None else list(range(stack.cards))
+        cards = cards[: stack.cards]
+        if len(cards) < (self._cards_wanted or 1):
+            within = f" within {VISIBLE_VARIABLE}={setting!r}" if setting is not None else ""
+            raise SetupError(f"{len(cards)} cards are visible{within}, and the run needs {self._cards_wanted or 1}")
+        cards = cards[: self._cards_wanted]
+        # Each modelled case has a machine to itself. It leases only when asked to stay on certain cards.
+        if self.target is Target.HARDWARE or setting is not None:
+            self.pool.leases = Leases(cards, self.target.value)
+        ranks, fresh = (Runner(self.pool, self._machine, len(cards), fresh) for fresh in (False, True))
+        return Started(stack, ranks, fresh)

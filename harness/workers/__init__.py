@@ -1,0 +1,1 @@
+"""Running bodies in supervised worker processes. Only `nursery` and `worker` run outside pytest."""

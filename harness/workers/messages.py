@@ -1,0 +1,101 @@
+"""What pytest's process and a worker say to each other."""
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+from npu_cts.reference.device.findings import Finding
+
+from ..adapters import Placement
+
+MAX_RESULT_BYTES = 256 << 20
+STACK_SIGNAL = signal.SIGUSR1
+"""Makes a worker write its threads' stacks to its stack pipe."""
+
+
+@dataclass(frozen=True)
+class Birth:
+    """Asks the nursery for a worker. Its channel, stdout, stderr, stack and status pipes come with this."""
+
+    placement: Placement
+    environment: dict[str, str]
+    """Added to the nursery's."""
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Signal:
+    pid: int
+    number: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    threads: dict[int, int]
+    """The rank that each thread id runs."""
+
+
+@dataclass(frozen=True)
+class NotReady:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Job:
+    call: bytes
+    """A pickled function of the runtime."""
+    test_modules: dict[str, bool]
+    """Those that the worker must get from pytest, and whether each is a package."""
+    search_path: Sequence[str]
+    graph_logs: bool
+    keeps_state: bool
+    """More steps follow, so the runtime is left as it is."""
+
+
+@dataclass(frozen=True)
+class WantsModule:
+    name: str
+
+
+@dataclass(frozen=True)
+class WantsExplanation:
+    """Of a failed comparison, from pytest and its plugins."""
+
+    comparison: bytes
+
+
+class Ending(Enum):
+    RETURNED = "returned"
+    RAISED = "raised"
+    SKIPPED = "skipped"
+    XFAILED = "xfailed"
+
+
+class Record(NamedTuple):
+    logger: str
+    level: int
+    message: str
+
+
+@dataclass
+class Records:
+    kept: list[Record] = field(default_factory=list)
+    cut: set[str] = field(default_factory=set)
+    """The loggers of which something was not kept."""
+    levels: dict[str, int] = field(default_factory=dict)
+    """Each logger's effective level when the body ended."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    rank: int
+    ending: Ending
+    payload: bytes | None
+    """The pickled value or exception, if it has one."""
+    text: str
+    """A traceback, or the reason for a skip."""
+    records: Records
+    findings: Sequence[Finding]

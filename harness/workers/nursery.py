@@ -1,0 +1,131 @@
+"""The process that forks workers, reaps them, and cleans up when pytest's process ends, however it ends.
+
+With `preload` it has imported the target's libraries and touched no device, so a worker starts in
+milliseconds. Without, it has imported nothing, and each worker is as good as a spawned interpreter.
+"""
+
+import atexit
+import contextlib
+import gc
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ..adapters import module_for
+from ..channel import Channel
+from ..descendants import adopt_orphans, die_with_parent, end_descendants
+from ..lazy import without_backend_autoload
+from ..targets import Target
+from .messages import Birth, Signal
+
+
+class Nursery:
+    def __init__(self, control: Channel, scratch: Path) -> None:
+        self._control = control
+        self._scratch = scratch
+        self._status_pipes: dict[int, int] = {}
+        self._wake_up, self._waker = socket.socketpair()
+
+    def serve(self) -> tuple[Birth, Sequence[int]] | None:
+        """Returns None when pytest has gone. In each new worker it returns what that worker is to be."""
+        self._waker.setblocking(False)
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        with contextlib.suppress(EOFError, ConnectionError):
+            self._control.send("ready")
+            while True:
+                readable, _, _ = select.select([self._control.socket, self._wake_up], [], [])
+                if self._wake_up in readable:
+                    self._wake_up.recv(4096)
+                    self._reap()
+                    continue
+                request, descriptors = self._control.receive_with_descriptors()
+                if isinstance(request, Signal):
+                    self._signal(request)
+                elif (pid := os.fork()) == 0:
+                    self._become_worker(descriptors.pop())
+                    shared = self._scratch / request.placement.shared_folder
+                    shared.mkdir(exist_ok=True)
+                    return replace(request, placement=replace(request.placement, shared_folder=shared)), descriptors
+                else:
+                    self._status_pipes[pid] = descriptors.pop()
+                    for descriptor in descriptors:
+                        os.close(descriptor)
+                    self._control.send(pid)
+        return None
+
+    def _signal(self, request: Signal) -> None:
+        # Until we reap a child, no other process can have its id.
+        if request.pid in self._status_pipes:
+            os.kill(request.pid, request.number)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = reaped
+                if pid not in self._status_pipes:
+                    continue  # An orphan that we adopted.
+                # What the worker started goes with it. A group's id is not reused while it has members.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(pid, signal.SIGKILL)
+                with contextlib.suppress(BrokenPipeError), open(self._status_pipes.pop(pid), "w") as pipe:
+                    pipe.write(str(os.waitstatus_to_exitcode(status)))
+
+    def _become_worker(self, status_pipe: int) -> None:
+        os.setpgid(0, 0)
+        die_with_parent()
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for connection in (self._control.socket, self._wake_up, self._waker):
+            connection.close()
+        for pipe in (status_pipe, *self._status_pipes.values()):
+            os.close(pipe)
+
+
+def _preload(target: Target) -> None:
+    with without_backend_autoload():
+        module_for(target).preload()
+    # Test modules import these.
+    for name in ("hypothesis.stateful", "npu_cts.fixtures", f"{__package__}.worker"):
+        __import__(name)
+    # A collection would otherwise copy nearly every page of a worker, and torch_npu runs one at exit.
+    gc.collect()
+    gc.freeze()
+
+
+def main(control: Channel, target: Target, preload: bool) -> None:
+    adopt_orphans()
+    scratch, nursery_pid = Path(tempfile.mkdtemp(prefix="npu-cts-")), os.getpid()
+    # Compiled code from an earlier run would not be this stack's work.
+    own_variables = {"TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor")}
+    os.environ.update(own_variables)
+    try:
+        if preload:
+            _preload(target)
+        born = Nursery(control, scratch).serve()
+    finally:
+        if os.getpid() == nursery_pid:
+            end_descendants()
+            shutil.rmtree(scratch, ignore_errors=True)
+    if born is None:
+        os._exit(0)
+
+    from .worker import flush_output, work
+
+    work(*born)
+    if preload:
+        # torch_npu shuts down in an exit handler. Unloading torch as well would take longer than the case.
+        atexit._run_exitfuncs()
+        flush_output()
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Channel(socket.socket(fileno=int(sys.argv[1]))), Target(sys.argv[2]), preload=sys.argv[3] == "fork")

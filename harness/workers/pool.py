@@ -1,0 +1,185 @@
+"""Where teams come from: nurseries, the emulator, leases, and the idle teams that can be used again."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from npu_cts.reference.device.config import MachineConfig
+from npu_cts.reference.device.findings import Finding
+
+from ..adapters import Placement
+from ..cards import VISIBLE_VARIABLE
+from ..emulator.service import Emulator
+from ..emulator.shim import ADDRESS_VARIABLE
+from ..leases import Leases
+from ..targets import Target
+from .messages import Birth
+from .process import NurseryProcess, WorkerProcess
+from .team import Team
+
+READ_AFTER_IMPORT = frozenset(
+    """
+    ASCEND_LAUNCH_BLOCKING P2P_HCCL_BUFFSIZE PYTORCH_NPU_ALLOC_CONF STREAMS_PER_DEVICE TASK_QUEUE_ENABLE
+    TORCH_HCCL_HIGH_PRIORITY
+    """.split()
+)
+"""Variables that still take effect when set after the fork. Any other gets a nursery that started with it."""
+_DEFAULTS = {
+    # A nursery must have no threads when it forks, and ranks share the cores.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    # HCCL's own defaults are fixed ports, which two runs on one machine would fight over.
+    "HCCL_HOST_SOCKET_PORT_RANGE": "auto",
+    "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
+}
+_MAX_IDLE_TEAMS = _MAX_NURSERIES = 3
+_Environment = frozenset[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Cases with equal needs can use the same team."""
+
+    ranks: int
+    cards: int
+    environment: _Environment
+    folder: Path
+    machine: MachineConfig
+
+
+@dataclass(eq=False)
+class Crew:
+    """A team, with all that it holds."""
+
+    needs: Needs
+    team: Team
+    address: str | None
+    resources: contextlib.ExitStack
+    cases: dict[str, None] = field(default_factory=dict)
+
+
+def environment_with(changes: Mapping[str, str | None]) -> _Environment:
+    merged = {**_DEFAULTS, **os.environ, **changes, "PYTEST_CURRENT_TEST": None}
+    return frozenset((name, value) for name, value in merged.items() if value is not None)
+
+
+class Pool:
+    def __init__(self, target: Target, mode: str) -> None:
+        self.leases: Leases | None = None
+        self.late_losses: list[str] = []
+        """Crashes and hangs at the exit of teams that served several cases."""
+        self._target = target
+        self._mode = mode
+        self._emulator: Emulator | None = None
+        self._import_address = ""
+        self._nurseries: dict[_Environment, NurseryProcess] = {}
+        self._idle: list[Crew] = []
+        self._team_numbers = itertools.count()
+
+    def take(self, needs: Needs, reuse: bool) -> Crew:
+        for crew in self._idle if reuse else ():
+            if crew.needs == needs:
+                self._idle.remove(crew)
+                if crew.team.is_intact and (self._emulator is None or self._emulator.running):
+                    return crew
+                self._retire_idle(crew)
+                break
+        return self._assemble(needs)
+
+    def keep(self, crew: Crew) -> None:
+        self._idle.append(crew)
+        if len(self._idle) > _MAX_IDLE_TEAMS:
+            self._retire_idle(self._idle.pop(0))
+        self.yield_cards()
+
+    def yield_cards(self) -> None:
+        """Idle teams hold cards, which another process may be waiting for."""
+        if self._idle and self.leases and self.leases.are_wanted():
+            self.retire_idle()
+
+    def retire_idle(self) -> None:
+        while self._idle:
+            self._retire_idle(self._idle.pop())
+
+    def take_findings(self, crew: Crew) -> list[Finding]:
+        return self._emulator.take_findings(crew.address) if self._emulator and crew.address else []
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as everything:
+            if self._emulator:
+                everything.callback(self._emulator.close)
+            for nursery in self._nurseries.values():
+                everything.callback(nursery.close)
+            for crew in self._idle:
+                everything.callback(crew.resources.close)
+            self._idle, self._nurseries, self._emulator = [], {}, None
+
+    def _retire_idle(self, crew: Crew) -> None:
+        with crew.resources:
+            cases = ", ".join(crew.cases)
+            self.late_losses += [f"after running {cases}: {loss}" for loss in crew.team.retire()]
+
+    def _assemble(self, needs: Needs) -> Crew:
+        with contextlib.ExitStack() as resources:
+            environment = dict(needs.environment)
+            if self.leases:
+                lease = self.leases.acquire(needs.cards, give_up_others=self.retire_idle)
+                resources.callback(lease.release)
+                environment[VISIBLE_VARIABLE] = ",".join(map(str, lease.cards))
+            elif self._target is not Target.HARDWARE:
+                environment[VISIBLE_VARIABLE] = ",".join(map(str, range(needs.cards)))
+            late = {name: environment.pop(name) for name in self._late_names(environment)}
+
+            address, emulator = None, self._running_emulator()
+            if emulator:
+                address = late[ADDRESS_VARIABLE] = emulator.open_machine(needs.machine)
+                resources.callback(emulator.close_machine, address)
+                environment = emulator.environment(environment, self._import_address)
+            nursery = self._nursery(environment)
+
+            workers: list[WorkerProcess] = []
+            team = Team(workers, lambda: emulator.describe(address) if emulator and address else None)
+            resources.callback(team.kill)
+            for placement in self._placements(needs):
+                identity = {"RANK": placement.ranks[0], "LOCAL_RANK": placement.ranks[0], "WORLD_SIZE": needs.ranks}
+                variables = late | {name: str(value) for name, value in identity.items() if needs.ranks > 1}
+                workers.append(WorkerProcess(nursery, Birth(placement, variables, needs.folder)))
+            team.await_start()
+            return Crew(needs, team, address, resources.pop_all())
+
+    def _late_names(self, environment: Mapping[str, str]) -> set[str]:
+        # We cannot try whether a real CANN reads the visible cards when it is loaded.
+        cards_are_late = self._target is not Target.HARDWARE or self._mode == "spawn"
+        return environment.keys() & (READ_AFTER_IMPORT | ({VISIBLE_VARIABLE} if cards_are_late else set()))
+
+    def _placements(self, needs: Needs) -> Iterator[Placement]:
+        everyone = tuple(range(needs.ranks))
+        placement = Placement(self._target, everyone, needs.ranks, needs.machine, Path(f"{next(self._team_numbers)}"))
+        if self._target is Target.REFERENCE:
+            yield placement
+        else:
+            yield from (replace(placement, ranks=(rank,)) for rank in everyone)
+
+    def _running_emulator(self) -> Emulator | None:
+        if self._target is Target.EMULATED and not (self._emulator and self._emulator.running):
+            self.close()
+            self._emulator = Emulator()
+            # Importing torch_npu asks CANN for its version.
+            self._import_address = self._emulator.open_machine(MachineConfig())
+        return self._emulator
+
+    def _nursery(self, environment: Mapping[str, str]) -> NurseryProcess:
+        key = frozenset(environment.items())
+        nursery = self._nurseries.pop(key, None)
+        if nursery is not None and not nursery.running:
+            nursery.close()
+            nursery = None
+        spare = [each for each, its in self._nurseries.items() if its.workers == 0]
+        if spare and len(self._nurseries) >= _MAX_NURSERIES:
+            self._nurseries.pop(spare[0]).close()
+        self._nurseries[key] = nursery or NurseryProcess(self._target, self._mode, environment)
+        return self._nurseries[key]

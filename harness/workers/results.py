@@ -1,0 +1,117 @@
+"""Turning what every rank left into one result, one skip or one failure."""
+
+import logging
+import pickle
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+
+from npu_cts.reference.device.findings import Finding
+
+from ..errors import RankFailure, add_note
+from ..lazy import without_backend_autoload
+from ..logs import GRAPH_LOGGER, Log
+from .messages import Ending, Outcome, Records
+from .team import Round
+
+_ECHOED_CHARACTERS = 10_000
+
+
+@dataclass(frozen=True)
+class RankResult:
+    rank: int
+    value: Any
+    """What the body returned."""
+    stdout: Log = field(repr=False)
+    stderr: Log = field(repr=False)
+    """Native code's too."""
+    _records: Records = field(repr=False)
+
+    @property
+    def log(self) -> Log:
+        """The graph log. Turn it on with `logs=True`, with torch._logging.set_logs or with TORCH_LOGS."""
+        return self.logged(GRAPH_LOGGER)
+
+    def logged(self, logger: str, level: int = logging.DEBUG) -> Log:
+        """The records of a logger and its children, from `level` up."""
+
+        def is_below(name: str) -> bool:
+            return name == logger or name.startswith(f"{logger}.")
+
+        records = [each for each in self._records.kept if is_below(each.logger) and each.level >= level]
+        # A body may turn a logger on and off again. Then only its records show that it was on.
+        lowest = min([self._records.levels.get(logger, sys.maxsize), *(each.level for each in records)])
+        gap = None
+        if lowest > level:
+            gap = f"nothing was being captured, as the logger was not on at {logging.getLevelName(level)}"
+        elif any(map(is_below, self._records.cut)):
+            gap = "it logged more than is kept"
+        return Log(f"logger {logger} of rank {self.rank}", [each.message for each in records], gap)
+
+
+def judge(done: Round, findings: Sequence[Finding]) -> list[RankResult]:
+    """Raises if any rank failed, whatever the others did. Otherwise it skips if any rank skipped."""
+    __tracebackhide__ = True
+    _echo_output(done)
+    outcomes = [done.outcomes[rank] for rank in sorted(done.outcomes)]
+    raised = [each for each in outcomes if each.ending is Ending.RAISED]
+    found = [f"the device model found a {each}" for each in (*findings, *(f for o in outcomes for f in o.findings))]
+    if done.losses or raised or found:
+        # A crash comes first, as it makes other ranks raise. Then the lowest rank, so that the choice is stable.
+        if done.losses or not raised:
+            error: BaseException = RankFailure("\n\n".join(done.losses or found))
+            found = found if done.losses else []
+        else:
+            error = _exception_of(first := raised.pop(0))
+            add_note(error, f"raised on rank {first.rank}")
+        for note in (*(f"rank {each.rank} raised too:\n{each.text}" for each in raised), *done.stopped, *found):
+            add_note(error, note)
+        for each in outcomes:
+            if each.ending in (Ending.SKIPPED, Ending.XFAILED):
+                add_note(error, f"rank {each.rank} {each.ending.value}: {each.text}")
+        raise error
+    for ending, stop in ((Ending.XFAILED, pytest.xfail), (Ending.SKIPPED, pytest.skip)):
+        if reasons := [f"rank {each.rank}: {each.text}" for each in outcomes if each.ending is ending]:
+            stop("; ".join(reasons))
+    return [_result_of(outcome, done) for outcome in outcomes]
+
+
+def _load(payload: bytes | None) -> Any:
+    with without_backend_autoload():
+        return pickle.loads(payload or b"")
+
+
+def _exception_of(outcome: Outcome) -> BaseException:
+    try:
+        error: BaseException = _load(outcome.payload)
+    except Exception:
+        return RankFailure(outcome.text)
+    return error
+
+
+def _result_of(outcome: Outcome, done: Round) -> RankResult:
+    try:
+        value = _load(outcome.payload)
+    except Exception as error:
+        raise RankFailure(f"rank {outcome.rank} returned a value that cannot be unpickled: {error!r}") from None
+
+    def output(name: str) -> Log:
+        text, dropped = next(its for ranks, its in getattr(done, name).items() if outcome.rank in ranks)
+        gap = f"its first {dropped} bytes were not kept" if dropped else None
+        return Log(f"{name} of rank {outcome.rank}", text.splitlines(), gap)
+
+    return RankResult(outcome.rank, value, output("stdout"), output("stderr"), outcome.records)
+
+
+def _echo_output(done: Round) -> None:
+    """Hand the workers' output to pytest, which shows it as it shows a test's own."""
+    for stream, outputs in ((sys.stdout, done.stdout), (sys.stderr, done.stderr)):
+        for ranks, (text, dropped) in outputs.items():
+            label = f"[rank {','.join(map(str, ranks))}]"
+            if left_out := dropped + max(len(text) - _ECHOED_CHARACTERS, 0):
+                print(f"{label} ... about {left_out} bytes left out ...", file=stream)
+            for line in text[-_ECHOED_CHARACTERS:].splitlines():
+                print(label, line, file=stream)

@@ -1,0 +1,177 @@
+"""Runs a body on some ranks. This is what the `npu_ranks` and `npu_fresh` fixtures give."""
+
+import os
+import pickle
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import pytest
+
+from npu_cts.reference.device.config import NAMED_SCHEDULES, MachineConfig
+
+from ..errors import RankFailure
+from ..runtime import Runtime
+from . import rewritten
+from .messages import Job
+from .pool import Crew, Needs, Pool, environment_with
+from .results import RankResult, judge
+
+DEFAULT_TIMEOUT = 120.0
+_LOG_VARIABLES = {"TORCH_LOGS": None, "TORCH_NPU_LOGS": None}
+_subjects: dict[int, Any] = {}
+"""In a worker: the object of each rank's open sequence."""
+
+
+@dataclass(frozen=True)
+class _Call:
+    body: Callable[..., Any]
+    args: tuple[Any, ...]
+
+    def __call__(self, npu: Runtime) -> Any:
+        return self.body(npu, *self.args)
+
+
+def _create(npu: Runtime, factory: Callable[..., Any], *args: Any) -> None:
+    _subjects[npu.rank] = factory(npu, *args)
+
+
+def _step(npu: Runtime, method: str, *args: Any) -> Any:
+    return getattr(_subjects[npu.rank], method)(*args)
+
+
+def _forget(npu: Runtime) -> None:
+    del _subjects[npu.rank]
+
+
+class _Shift:
+    """One case's use of a crew. After a failure the crew is gone, so the next case gets clean processes."""
+
+    def __init__(self, pool: Pool, crew: Crew, fresh: bool, logs: bool, timeout: float) -> None:
+        self.is_open = True
+        self._pool, self._crew = pool, crew
+        self._fresh, self._logs, self._timeout = fresh, logs, timeout
+        crew.cases[os.environ.get("PYTEST_CURRENT_TEST", "a case").rpartition(" (")[0]] = None
+
+    def run(self, call: bytes, module: str | None, last: bool) -> list[RankResult]:
+        __tracebackhide__ = True
+        if not self.is_open:
+            raise RuntimeError("these ranks have been closed, or have failed")
+        job = Job(call, rewritten.test_modules(module), list(sys.path), self._logs, keeps_state=not last)
+        try:
+            done = self._crew.team.run(job, self._timeout)
+            results = judge(done, self._pool.take_findings(self._crew))
+            if last and self._fresh and (losses := self._crew.team.retire()):
+                raise RankFailure("\n\n".join(losses))
+        except BaseException:
+            self.abandon()
+            raise
+        if last and self._fresh:
+            self.abandon()
+        elif last:
+            self.is_open = False
+            self._pool.keep(self._crew)
+        return results
+
+    def abandon(self) -> None:
+        self.is_open = False
+        self._crew.resources.close()
+
+
+class Remote:
+    """An object that lives on each rank from step to step, for state machines."""
+
+    def __init__(self, shift: _Shift, module: str | None) -> None:
+        self._shift = shift
+        self._module = module
+
+    def call(self, method: str, *args: Any) -> list[RankResult]:
+        __tracebackhide__ = True
+        return self._shift.run(_pickled(_step, method, *args), self._module, last=False)
+
+    def close(self) -> None:
+        __tracebackhide__ = True
+        if self._shift.is_open:
+            self._shift.run(_pickled(_forget), self._module, last=True)
+
+    def __enter__(self) -> "Remote":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Runner:
+    def __init__(self, pool: Pool, machine: MachineConfig, cards: int, fresh: bool) -> None:
+        self._pool, self._machine, self._cards, self._fresh = pool, machine, cards, fresh
+        self._shifts: list[_Shift] = []
+
+    def __repr__(self) -> str:
+        return "npu_fresh" if self._fresh else "npu_ranks"
+
+    def __call__(self, body: Callable[..., Any], /, *args: Any, **options: Any) -> list[RankResult]:
+        """Run `body(npu, *args)` on each rank, and give the results in order of rank. Options: see `_begin`."""
+        __tracebackhide__ = True
+        call = _pickled(body, *args)
+        return self._begin(**options).run(call, getattr(body, "__module__", None), last=True)
+
+    def remote(self, factory: Callable[..., Any], /, *args: Any, **options: Any) -> Remote:
+        """Build `factory(npu, *args)` on each rank, and keep it there until the Remote is closed."""
+        __tracebackhide__ = True
+        call, module = _pickled(_create, factory, *args), getattr(factory, "__module__", None)
+        shift = self._begin(**options)
+        shift.run(call, module, last=False)
+        return Remote(shift, module)
+
+    def abandon_open_remotes(self) -> None:
+        while self._shifts:
+            if (shift := self._shifts.pop()).is_open:
+                shift.abandon()
+
+    def _begin(
+        self,
+        *,
+        ranks: int = 1,
+        cards: int | None = None,
+        env: Mapping[str, str | None] | None = None,
+        logs: bool = False,
+        schedule: str | int | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> _Shift:
+        """Rank r runs on device r. In `env`, None unsets a variable. `logs` turns the graph log on."""
+        __tracebackhide__ = True
+        cards = ranks if cards is None else cards
+        _check_options(ranks, cards, env or {}, schedule, timeout)
+        if cards > self._cards:
+            pytest.skip(f"needs {cards} cards, and this run has {self._cards}")
+        # Either variable would make torch ignore the request for logs.
+        environment = environment_with({**(_LOG_VARIABLES if logs else {}), **(env or {})})
+        machine = self._machine if schedule is None else replace(self._machine, schedule=schedule)
+        crew = self._pool.take(Needs(ranks, cards, environment, Path.cwd(), machine), reuse=not self._fresh)
+        self._shifts = [shift for shift in self._shifts if shift.is_open]
+        self._shifts.append(_Shift(self._pool, crew, self._fresh, logs, timeout))
+        return self._shifts[-1]
+
+
+def _check_options(ranks: int, cards: int, env: Mapping[str, object], schedule: object, timeout: float) -> None:
+    if not 1 <= ranks <= cards:
+        raise ValueError(f"{ranks} ranks on {cards} cards: there must be a rank, and a card for each")
+    if not timeout > 0:
+        raise ValueError(f"timeout must be positive, not {timeout}")
+    if not (schedule is None or isinstance(schedule, int) or schedule in NAMED_SCHEDULES):
+        raise ValueError(f"schedule {schedule!r} is neither a seed nor one of {NAMED_SCHEDULES}")
+    for name, value in env.items():
+        if not isinstance(value, str | None) or "\0" in (value or ""):
+            raise ValueError(f"env[{name!r}] must be None or a string with no NUL, not {value!r}")
+        if name == "ASCEND_RT_VISIBLE_DEVICES":
+            raise ValueError(f"{name} is set from the cards that the case leases: pass cards=N")
+
+
+def _pickled(body: Callable[..., Any], *args: Any) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(_Call(body, args)))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise TypeError(f"the body or one of its arguments cannot be sent to a worker: {error}") from error

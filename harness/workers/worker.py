@@ -1,0 +1,194 @@
+"""A worker process: it hosts one rank, or on the reference all of them, and runs the bodies that it is sent."""
+
+import contextlib
+import ctypes
+import faulthandler
+import io
+import os
+import pickle
+import socket
+import sys
+import threading
+import traceback
+import unittest
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import cloudpickle
+import pytest
+from _pytest.assertion import util as assertion_util
+from tblib import pickling_support
+
+from ..adapters import Backend, module_for
+from ..channel import Channel
+from ..errors import RankFailure, SetupError
+from ..lazy import torch, without_backend_autoload
+from .messages import (
+    MAX_RESULT_BYTES,
+    STACK_SIGNAL,
+    Birth,
+    Ending,
+    Job,
+    NotReady,
+    Outcome,
+    Ready,
+    WantsExplanation,
+    WantsModule,
+)
+from .records import RecordCollector
+from .rewritten import TestModuleFinder
+
+_Result = tuple[Ending, bytes | None, str]
+_libc = ctypes.CDLL(None)
+backend: Backend
+"""This process's, for the probe."""
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    _libc.fflush(None)
+
+
+def work(birth: Birth, descriptors: Sequence[int]) -> None:
+    global backend
+    connection, stdout, stderr, stacks = descriptors
+    for pipe, standard in ((stdout, 1), (stderr, 2)):
+        os.dup2(pipe, standard)
+        os.close(pipe)
+    os.set_inheritable(stacks, False)
+    # These handlers are in C, so they work while the GIL is held.
+    faulthandler.enable(2)
+    faulthandler.register(STACK_SIGNAL, stacks)
+    os.chdir(birth.folder)
+    os.environ.update(birth.environment)
+
+    channel = Channel(socket.socket(fileno=connection))
+    try:
+        with without_backend_autoload():
+            backend = module_for(birth.placement.target).Backend(birth.placement)
+    except Exception as error:
+        channel.send(NotReady(str(error) if isinstance(error, SetupError) else traceback.format_exc()))
+        return
+    _Worker(channel, birth.placement.ranks).serve()
+
+
+class _Worker:
+    def __init__(self, channel: Channel, ranks: Sequence[int]) -> None:
+        self._channel = channel
+        self._channel_lock = threading.RLock()
+        self._pid = os.getpid()
+        self._first_rank, *others = ranks
+        self._threads = {rank: ThreadPoolExecutor(1, f"rank {rank}") for rank in others}
+        self._records = RecordCollector()
+        self._finder = TestModuleFinder(lambda name: self._ask(WantsModule(name)))
+        self._is_mid_sequence = False
+        sys.meta_path.insert(0, self._finder)
+        assertion_util._reprcompare = self._explain
+
+    def serve(self) -> None:
+        threads = {thread.submit(threading.get_ident).result(): rank for rank, thread in self._threads.items()}
+        self._channel.send(Ready({threading.get_ident(): self._first_rank, **threads}))
+        with contextlib.suppress(EOFError, ConnectionError):
+            while job := self._channel.receive():
+                self._do(job)
+
+    def _do(self, job: Job) -> None:
+        self._finder.modules = job.test_modules
+        sys.path[:] = dict.fromkeys([*job.search_path, *sys.path])
+        with _graph_logs(job.graph_logs):
+            others = [thread.submit(self._run_rank, rank, job) for rank, thread in self._threads.items()]
+            self._run_rank(self._first_rank, job)
+            for other in others:
+                other.result()
+        self._is_mid_sequence = job.keeps_state
+
+    def _run_rank(self, rank: int, job: Job) -> None:
+        with self._records.collecting() as records:
+            try:
+                result = self._call(rank, job)
+            except BaseException as error:
+                result = _describe(error)
+        flush_output()
+        if os.getpid() != self._pid:
+            os._exit(0)  # The body forked, and its child came back here.
+        with self._channel_lock:
+            self._channel.send(Outcome(rank, *result, records, backend.take_findings()))
+
+    def _call(self, rank: int, job: Job) -> _Result:
+        function = pickle.loads(job.call)
+        npu = backend.runtime(rank)
+        # A lone rank is left uninitialised, so that its body can watch the start-up.
+        if npu.world_size > 1 and not self._is_mid_sequence:
+            npu.set_device(rank)
+        value = function(npu)
+        try:
+            payload = _dumps(value, allow_cpu_tensors=True)
+        except Exception as error:
+            raise RankFailure(f"the body returned a {type(value).__name__} that cannot be pickled: {error}") from None
+        del value
+        if not job.keeps_state:
+            backend.leave(rank)
+        return Ending.RETURNED, payload, ""
+
+    def _ask(self, question: object) -> Any:
+        with self._channel_lock:
+            self._channel.send(question)
+            return self._channel.receive()
+
+    def _explain(self, operator: str, left: object, right: object) -> str | None:
+        try:
+            comparison = _dumps((operator, left, right), allow_cpu_tensors=False)
+        except Exception:
+            return None  # pytest's plain message, with both reprs, stands.
+        return self._ask(WantsExplanation(comparison))  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def _graph_logs(wanted: bool) -> Iterator[None]:
+    """Turn them on if the case asks. Afterwards undo that, and whatever the body turned on."""
+    from torch import _logging
+
+    if wanted:
+        _logging.set_logs(cudagraphs=True)
+    yield
+    by_variable = "TORCH_LOGS" in os.environ or "TORCH_NPU_LOGS" in os.environ
+    state = _logging._internal.log_state
+    if not by_variable and (state.artifact_names or state.log_qname_to_level):
+        _logging.set_logs()
+
+
+def _dumps(value: object, allow_cpu_tensors: bool) -> bytes:
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, thing: object) -> Any:
+            if isinstance(thing, torch.Tensor) and not (allow_cpu_tensors and thing.is_cpu):
+                raise TypeError("a device tensor cannot leave its process, so call .cpu() first")
+            return super().reducer_override(thing)
+
+    buffer = io.BytesIO()
+    Pickler(buffer).dump(value)
+    if buffer.tell() > MAX_RESULT_BYTES:
+        raise ValueError(f"it takes {buffer.tell()} bytes, and the limit is {MAX_RESULT_BYTES}")
+    return buffer.getvalue()
+
+
+def _describe(error: BaseException) -> _Result:
+    if isinstance(error, pytest.xfail.Exception):
+        return Ending.XFAILED, None, str(error)
+    if isinstance(error, pytest.skip.Exception | unittest.SkipTest):
+        return Ending.SKIPPED, None, str(error)
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(os.path.dirname(__file__)):
+        frames = frames.tb_next
+    if not isinstance(error, Exception):
+        # Raised again as it is, SystemExit or KeyboardInterrupt would end the whole run.
+        error = RankFailure(str(error) if isinstance(error, pytest.fail.Exception) else f"the body raised {error!r}")
+    error = error.with_traceback(frames)
+    text = "".join(traceback.format_exception(error))
+    try:
+        pickling_support.install(error)
+        return Ending.RAISED, _dumps(error, allow_cpu_tensors=True), text
+    except Exception:
+        return Ending.RAISED, None, text

@@ -1,0 +1,1 @@
+"""What torch_npu does: streams, allocators, graphs, the graph tree and process groups."""

@@ -1,0 +1,115 @@
+"""The c10 dialect. It counts delimiters without looking at them, so `key,value` is as good as `key:value`.
+
+The text is gone through three times: for its keys, for PyTorch's values and for torch_npu's. That order
+decides which of two mistakes is reported, and so whether the error is a ValueError or a RuntimeError.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from . import values
+from .settings import MB, ROUNDUP_SLOTS, AllocatorSettings, reconcile, roundup_table
+
+_LARGE_SEGMENT, _ROUNDUP = "large_segment_size_mb", "roundup_power2_divisions"
+_SPLIT_KEYS = ("max_split_size_mb", "max_non_split_rounding_mb")
+_PYTORCH_FLAGS = ("expandable_segments", "pinned_use_background_threads")
+_PYTORCH_KEYS = (*_SPLIT_KEYS, *_PYTORCH_FLAGS, _ROUNDUP, "garbage_collection_threshold")
+_KEYS_THE_NPU_LACKS = ("pinned_max_round_threshold_mb", "pinned_max_cached_size_mb")
+_MAX_MB = (1 << 64) // MB - 1
+
+
+def _fraction(key: str, token: str) -> float:
+    if not 0 <= (fraction := values.leading_real(token)) <= 1:
+        raise RuntimeError(f"{key} must be in [0.0, 1.0]")
+    return fraction
+
+
+_NPU_VALUES: dict[str, Callable[[str, str], Any]] = {
+    **values.NPU_VALUES,
+    "per_process_memory_fraction": _fraction,
+    "pinned_reserve_segment_size_mb": lambda key, token: values.leading_size(token),
+}
+
+
+class _Tokens:
+    def __init__(self, text: str) -> None:
+        self.all = values.tokenize(text, ignored=" \t\n\v\f\r")
+
+    def __getitem__(self, index: int) -> str:
+        if index >= len(self.all):
+            raise RuntimeError("Index out of bounds in the allocator's settings")
+        return self.all[index]
+
+    def entries(self) -> Iterator[tuple[str, int]]:
+        """Each key, and the index of its value."""
+        index = 0
+        while index < len(self.all):
+            yield self[index], index + 2
+            index += 2
+            if self[index] == "[":
+                if "]" not in self.all[index:]:
+                    raise RuntimeError("a list in the allocator's settings has no closing bracket")
+                index = self.all.index("]", index)
+            index += 2
+
+
+def parse(text: str, large_segments: bool) -> AllocatorSettings:
+    tokens = _Tokens(text)
+    known = (*_PYTORCH_KEYS, *_NPU_VALUES, *[_LARGE_SEGMENT] * large_segments)
+    for key, _ in tokens.entries():
+        if large_segments and key in _KEYS_THE_NPU_LACKS:
+            raise ValueError(f"torch_npu does not support key '{key}'")
+        if key not in known:
+            raise ValueError(f"Unrecognized key '{key}' in the allocator's settings")
+
+    settings = _large_segment_settings(tokens) if large_segments else AllocatorSettings()
+    for key, at in tokens.entries():
+        if key in _PYTORCH_KEYS:
+            settings = replace(settings, **{key: _pytorch_value(key, tokens, at, settings)})
+    for key, at in tokens.entries():
+        if key in _NPU_VALUES:
+            settings = replace(settings, **{key: _NPU_VALUES[key](key, tokens[at])})
+    return reconcile(settings)
+
+
+def _large_segment_settings(tokens: _Tokens) -> AllocatorSettings:
+    """This key is read first, wherever it stands: it is the lower bound of the split keys."""
+    size = AllocatorSettings.large_segment_size_mb
+    for index, token in enumerate(tokens.all):
+        if token == _LARGE_SEGMENT and (size := min(values.leading_size(tokens[index + 2]), _MAX_MB)) <= 10:
+            raise ValueError(f"{_LARGE_SEGMENT} must be > 10")
+    return AllocatorSettings(large_segment_size_mb=size, max_non_split_rounding_mb=size)
+
+
+def _pytorch_value(key: str, tokens: _Tokens, at: int, settings: AllocatorSettings) -> Any:
+    token = tokens[at]
+    if key in _PYTORCH_FLAGS:
+        if token not in ("True", "False"):
+            raise ValueError(f"{key} takes 'True' or 'False', not '{token}'")
+        return token == "True"
+    if key in _SPLIT_KEYS:
+        if (size := values.leading_size(token)) < settings.large_segment_size_mb:
+            raise ValueError(f"{key} too small: it must be at least {settings.large_segment_size_mb}")
+        return min(size, _MAX_MB)
+    if key != _ROUNDUP:
+        if not 0 < (threshold := values.leading_real(token)) < 1:
+            raise ValueError("garbage_collect_threshold must be between 0 and 1")
+        return threshold
+    if token == "[":
+        return roundup_table(settings.roundup_power2_divisions, _roundup_entries(tokens, at + 1))
+    return (_power_of_two(values.leading_size(token)),) * ROUNDUP_SLOTS
+
+
+def _roundup_entries(tokens: _Tokens, index: int) -> Iterator[tuple[int | None, int]]:
+    while tokens[index] != "]":
+        divisions = values.leading_size(tokens[index + 2])
+        divisions = divisions and _power_of_two(divisions)
+        yield (None if tokens[index] == ">" else _power_of_two(values.leading_size(tokens[index]))), divisions
+        index += 3 if tokens[index + 3] == "]" else 4
+
+
+def _power_of_two(number: int) -> int:
+    if not values.is_power_of_two(number):
+        raise ValueError(f"{number} in {_ROUNDUP} is not a power of 2")
+    return number

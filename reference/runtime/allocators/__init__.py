@@ -1,0 +1,1 @@
+"""The caching allocators for device and pinned memory."""

@@ -1,0 +1,1 @@
+"""Captured graphs, their updates, and the tree that decides when to capture and when to replay."""

@@ -1,0 +1,52 @@
+"""One replay with its update: which goes first, and the fence after both."""
+
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+from .capture import NPUGraph
+from .log import log
+
+
+class Order(Enum):
+    NO_UPDATE = "no update"
+    DEFERRED = "update deferred until after replay"
+    BEFORE = "update before replay"
+
+
+def decide(auto_dispatch: bool, has_updates: bool, launch_blocking: bool) -> Order:
+    """Deferring lets the device start on the graph while the host is still issuing the update.
+
+    Under launch blocking, replay() waits for its stream, and so for an update that the same thread
+    would issue only afterwards.
+    """
+    if not has_updates:
+        return Order.NO_UPDATE
+    return Order.DEFERRED if auto_dispatch and not launch_blocking else Order.BEFORE
+
+
+def replay_with_update(
+    graph: NPUGraph, updates: Sequence[Mapping[str, Any]], copy_inputs: Callable[[], None]
+) -> None:
+    order = decide(graph.auto_dispatch_capture, bool(updates), graph.core.streams.options.launch_blocking)
+    if order is not Order.NO_UPDATE:
+        log.debug("NPUGRAPH-TREE ACLGraph %s", order.value)
+    updating = order is not Order.NO_UPDATE and graph.auto_dispatch_capture
+
+    if updating and order is Order.BEFORE:
+        graph.update(updates)
+    copy_inputs()
+    graph.replay()
+    if updating and order is Order.DEFERRED:
+        graph.update(updates)
+    if updating:
+        fence(graph)
+
+
+def fence(graph: NPUGraph) -> None:
+    """Hold the next update until this replay is done.
+
+    Otherwise it can overtake the replay, which then sees the next call's lengths. Or it sets a flag that
+    is still set, two updates count as one, and the next replay waits for ever.
+    """
+    graph.update_stream.wait_stream(graph.core.streams.current())

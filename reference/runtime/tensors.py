@@ -1,0 +1,192 @@
+"""Device tensors: any aten operator on one becomes a kernel on the current stream."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from ..device import kernels
+from ..device.memory import Span, TensorView
+from .core import Core
+from .storage import Storage
+from .streams import Stream
+
+aten = torch.ops.aten
+_META = torch.device("meta")
+_REFUSED_TAGS = (torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view, torch.Tag.dynamic_output_shape)
+
+
+class DeviceTensor(torch.Tensor):
+    """To torch it is a meta tensor, so that nothing but a kernel or a copy can reach its data."""
+
+    backing: Storage
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: type[DeviceTensor], backing: Storage, like: torch.Tensor) -> DeviceTensor:
+        """A tensor over `backing`, with the shape, strides, offset and type of `like`."""
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=_META
+        )
+        tensor.backing = backing
+        return tensor
+
+    def __init__(self, backing: Storage, like: torch.Tensor) -> None:
+        pass
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"DeviceTensor({list(self.shape)}, {self.dtype}, device {self.backing.device})"
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError("a device tensor cannot leave its process: call .cpu() first")
+
+    def data_ptr(self) -> int:
+        if self.backing.stale_reason is not None:
+            raise RuntimeError(self.backing.stale_reason)
+        return self.backing.address + int(self.storage_offset()) * self.dtype.itemsize
+
+    def record_stream(self, stream: Stream) -> None:  # type: ignore[override]
+        if self.backing.block is not None:
+            self.backing.core.allocator(self.backing.device).record_stream(self.backing.block, stream)
+
+    def kernel_view(self) -> TensorView:
+        return TensorView(self.data_ptr(), self.dtype, tuple(self.shape), self.stride())
+
+    def as_meta(self) -> torch.Tensor:
+        whole = torch.empty(self.backing.size // self.dtype.itemsize, dtype=self.dtype, device=_META)
+        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return _SPECIAL_OPERATORS.get(func, _run_operator)(func, args, kwargs or {})
+
+
+def empty_like(core: Core, like: torch.Tensor, device: int) -> DeviceTensor:
+    meta = torch.empty_like(like.as_meta() if isinstance(like, DeviceTensor) else like, device=_META)
+    return DeviceTensor(Storage.allocate(core, device, meta.nbytes), meta)
+
+
+def empty(core: Core, shape: Sequence[int], dtype: torch.dtype) -> DeviceTensor:
+    return empty_like(core, torch.empty(shape, dtype=dtype, device=_META), core.streams.current_device())
+
+
+def to_device(core: Core, source: torch.Tensor) -> DeviceTensor:
+    target = empty_like(core, source, core.streams.current_device())
+    target.copy_(source)
+    return target
+
+
+def empty_pinned(core: Core, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """An ordinary CPU tensor, in memory that the device can reach."""
+    allocator, size = core.pinned_allocator(), math.prod(shape) * dtype.itemsize
+    if size == 0:
+        return torch.empty(shape, dtype=dtype)
+    block = allocator.allocate(size)
+    buffer = core.host.memory.buffer(Span(block.address, size))
+    core.finalizers.when_dead(buffer, lambda: allocator.free(block))
+    return torch.frombuffer(buffer, dtype=dtype).view(shape)
+
+
+def _run_operator(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if any(tag in func.tags for tag in _REFUSED_TAGS):
+        raise NotImplementedError(f"the reference runtime does not implement {func}")
+    home = _home_of(func, tree_leaves((args, kwargs)))
+    meta_args, meta_kwargs = tree_map_only(DeviceTensor, DeviceTensor.as_meta, (args, kwargs))
+    shapes = func(*meta_args, **meta_kwargs)
+    if func.is_view:
+        return tree_map_only(torch.Tensor, lambda meta: DeviceTensor(home, meta), shapes)
+
+    if func._schema.is_mutable:
+        result = kwargs.get("out", args[0])
+    else:
+        result = tree_map_only(torch.Tensor, lambda meta: empty_like(home.core, meta, home.device), shapes)
+    if not func.name().startswith(("aten::empty", "aten::new_empty")):
+        kwargs = {name: value for name, value in kwargs.items() if name != "device"}
+        views, named_views = tree_map(_kernel_argument, (args, kwargs))
+        outputs = [output.kernel_view() for output in tree_leaves(result)]
+        home.core.streams.launch(kernels.operator(func.name(), func, views, named_views, outputs), home.device)
+    return result
+
+
+def _home_of(func: OpOverload, leaves: list[Any]) -> Storage:
+    """The first device tensor's storage, once it is known that all tensors are on its device."""
+    home = next(leaf.backing for leaf in leaves if isinstance(leaf, DeviceTensor))
+    for leaf in leaves:
+        if isinstance(leaf, DeviceTensor):
+            leaf.data_ptr()
+            elsewhere = leaf.backing.device != home.device
+        else:
+            elsewhere = isinstance(leaf, torch.Tensor) and leaf.dim() > 0
+        if elsewhere:
+            raise RuntimeError(f"{func} expected all tensors to be on the same device")
+    return home
+
+
+def _kernel_argument(value: Any) -> Any:
+    if isinstance(value, DeviceTensor):
+        return value.kernel_view()
+    # A CPU scalar is read when the operator is issued.
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def _copy(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+    target, source, *rest = args
+    non_blocking = rest[0] if rest else kwargs.get("non_blocking", False)
+    torch.empty(source.shape, device=_META).expand(target.shape)
+    on_device = [each for each in (target, source) if isinstance(each, DeviceTensor)]
+    core, device = on_device[-1].backing.core, on_device[-1].backing.device
+    if len(on_device) == 1:
+        _copy_with_host(core, core.streams.current(device), target, source, non_blocking)
+        return target  # type: ignore[no-any-return]
+    # Between devices, the source's stream does the work, fenced on both sides by the target's.
+    doer, other = core.streams.current(device), core.streams.current(target.backing.device)
+    if doer != other:
+        doer.wait_stream(other)
+    _launch_copy(core, device, target.kernel_view(), source.kernel_view())
+    if doer != other:
+        other.wait_stream(doer)
+    return target  # type: ignore[no-any-return]
+
+
+def _copy_with_host(core: Core, stream: Stream, target: Any, source: Any, non_blocking: bool) -> None:
+    memory, uploading = core.host.memory, isinstance(target, DeviceTensor)
+    on_device, on_host = (target, source) if uploading else (source, target)
+    view, pinned = on_device.kernel_view(), memory.view_of(on_host)
+    if non_blocking and pinned is not None:
+        _launch_copy(core, stream.device_index, *((view, pinned) if uploading else (pinned, view)))
+        core.pinned_allocator().record_stream(pinned.address, stream)
+    elif non_blocking and uploading:
+        # Pageable memory is read now, and written to the device in stream order.
+        _launch_copy(core, stream.device_index, view, on_host.detach().clone())
+    else:
+        stream.synchronize()
+        core.host.check_synchronous_access()
+        if uploading:
+            memory.tensor(view).copy_(on_host)
+        else:
+            on_host.copy_(memory.tensor(view))
+
+
+def _launch_copy(core: Core, device: int, target: TensorView, source: TensorView | torch.Tensor) -> None:
+    core.streams.launch(kernels.operator("copy", torch.clone, [source], {}, [target]), device)
+
+
+def _convert(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if kwargs.get("device", _META).type != "cpu":
+        return _run_operator(func, args, kwargs)
+    (source,) = args
+    return torch.empty(source.shape, dtype=kwargs.get("dtype") or source.dtype).copy_(source)
+
+
+_SPECIAL_OPERATORS: dict[OpOverload, Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]] = {
+    aten.copy_.default: _copy,
+    aten._to_copy.default: _convert,
+    aten._local_scalar_dense.default: lambda func, args, kwargs: args[0].cpu().item(),
+}

@@ -1,0 +1,1 @@
+"""Allocator settings, and pinned memory."""

@@ -1,0 +1,1 @@
+"""Captured graphs, the graph tree and its updates."""

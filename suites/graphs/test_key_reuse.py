@@ -1,0 +1,86 @@
+"""Lengths that the update plan names make no new key, so a decode loop records once and then replays."""
+
+import re
+
+import pytest
+from hypothesis import example, given
+
+from npu_cts.fixtures import EXACT, assert_close, torch, watch_graphs
+from npu_cts.fixtures.properties import across_processes
+from npu_cts.suites.graphs import scenario
+from npu_cts.suites.graphs.scenario import LENGTHS, routes
+
+pytestmark = pytest.mark.npu
+MOST_KEYS = 2
+"""A compiler may take the first lengths for constants, and generalise on the second call."""
+
+
+def call_with_each(npu, route, lengths):
+    """Gives the calls that reached NPUGraph. Checks every output, as a reused graph must still be right."""
+    call, steps = scenario.through_the_tree(npu, route), scenario.make_steps(npu, lengths)
+    with watch_graphs(npu) as seen:
+        for previous, step in zip([None, *steps], steps, strict=False):
+            scenario.check_output(npu, step, call(step), previous)
+    return seen.replays, seen.updates, seen.graphs
+
+
+def assert_reuse(result, calls):
+    replays, updates, recordings = result.value
+    warm_ups = calls - replays
+    assert 1 <= warm_ups <= MOST_KEYS, f"{warm_ups} warm-ups for {calls} calls"
+    assert 1 <= recordings <= MOST_KEYS, f"{recordings} recordings for {calls} calls"
+    assert updates == calls - warm_ups, f"{updates} updates for {calls - warm_ups} calls past warm-up"
+
+
+@routes
+@pytest.mark.npu_requirement("tree.planned-ints-share-a-key", "tree.one-update-per-replay")
+def test_new_lengths_reuse_the_recording(npu_ranks, route):
+    (result,) = npu_ranks(call_with_each, route, LENGTHS)
+    assert_reuse(result, len(LENGTHS))
+
+
+@routes
+@pytest.mark.npu_requirement("tree.planned-ints-share-a-key", "tree.one-update-per-replay")
+@across_processes(max_examples=6)
+@example(lengths=[((1, 128), (128, 1)), ((128, 1), (1, 128)), ((2, 2), (2, 2)), ((128, 128), (128, 128))])
+@given(lengths=scenario.any_lengths)
+def test_any_lengths_reuse_the_recording(npu_ranks, route, lengths):
+    (result,) = npu_ranks(call_with_each, route, lengths)
+    assert_reuse(result, len(lengths))
+
+
+@routes
+@pytest.mark.npu_needs("tree-logs")
+@pytest.mark.npu_requirement("tree.logs")
+def test_no_key_holds_a_length(npu_ranks, route):
+    (result,) = npu_ranks(call_with_each, route, LENGTHS, logs=True)
+    log = result.log
+
+    keys = [fields["key"] for fields in log.fields("NPUGRAPH-TREE Compile recording")]
+    assert len(keys) <= MOST_KEYS, f"{len(keys)} keys for {len(LENGTHS)} calls\n{log}"
+    # A compiler puts the tensors' sizes in the key, and one of those is also a length.
+    assert {int(each) for key in keys for each in re.findall(r"\d+", key)} <= set(scenario.SHAPE), str(log)
+    log.assert_count("NPUGRAPH-TREE Warmup Running warmup", len(keys))
+    assert 1 <= log.count("NPUGRAPH-TREE Node Record function=") <= len(keys), str(log)
+    log.assert_count("NPUGraph: updating graph", len(LENGTHS) - len(keys))
+    log.assert_order("state=WARMUP", "state=RECORDING", "state=EXECUTION")
+
+
+@pytest.mark.npu_requirement("tree.other-ints-make-keys")
+def test_an_int_outside_the_plan_makes_a_key(npu_ranks):
+    def body(npu):
+        def model(inputs):
+            tensor, factor = inputs
+            inputs.clear()
+            return [tensor * factor]
+
+        graphed = npu.graphify(model, outputs=1)
+        with watch_graphs(npu) as seen:
+            for call, factor in enumerate([2, 2, 2, 3, 3, 3, 2, 3]):
+                npu.mark_step_begin()
+                data = torch.arange(4.0) + call
+                assert_close(graphed([npu.to_device(data), factor])[0], data * factor, EXACT)
+
+        assert (seen.graphs, seen.replays, seen.updates) == (2, 6, 0)
+
+    npu_ranks(body)

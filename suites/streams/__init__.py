@@ -1,0 +1,1 @@
+"""Stream pools, and the streams of process groups."""
