@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import importlib.util
 import mmap
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ from ..targets import Target
 from . import Placement, carrying
 
 _TREE = "torch_npu.npu._graph_tree"
+_COMPILER = "ascendc"
 _FROM_TORCH_NPU = """
     device_count current_device set_device synchronize Stream Event ExternalEvent current_stream default_stream
     set_stream stream memory_stats host_memory_stats empty_cache host_empty_cache NPUGraph graph graph_pool_handle
@@ -91,6 +93,8 @@ class TorchNpuRuntime:
         )
 
     def graphify(self, model: Model, *, outputs: int, plan: Any = None, static_inputs: Sequence[int] = ()) -> Model:
+        # The first recording loads an inductor backend. After the default one, compile() cannot switch.
+        os.environ.setdefault("TORCHINDUCTOR_NPU_BACKEND", _COMPILER)
         graphed: Model | None = None
 
         def call(inputs: list[Any]) -> Sequence[Any]:
@@ -111,7 +115,7 @@ class TorchNpuRuntime:
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         self._has_compiled = True
-        options: dict[str, Any] = {"npu_backend": "ascendc", "triton.cudagraphs": True}
+        options: dict[str, Any] = {"npu_backend": _COMPILER, "triton.cudagraphs": True}
         return torch.no_grad()(torch.compile(function, dynamic=True, fullgraph=True, options=options))
 
     def mark_step_begin(self) -> None:

@@ -136,6 +136,7 @@ CALLS = {
     "HcclGetRootInfo": "out bytes",
     "HcclCommInitRootInfo": "u32 size, str root, u32 rank, out comm",
     "HcclCommInitRootInfoConfig": "u32 size, str root, u32 rank, u64 _config, out comm",
+    "HcclGetCommAsyncError": "comm member, out i32",
     "HcclCommDestroy": "comm member",
     "HcclAllReduce": f"u64 source, u64 target, u64 count, i32 dtype, i32 reduction, {_ON_COMM}",
     "HcclAllGather": f"u64 source, u64 target, u64 count, i32 dtype, {_ON_COMM}",

@@ -64,7 +64,8 @@ class Run:
             pytest.fail(f"unknown features {unknown}: there are {sorted(FEATURES)}", pytrace=False)
         stack = self.start(item.session).stack
         if absent := [FEATURES[each] for each in needed if each not in stack.features]:
-            pytest.skip(f"{stack.name} lacks {' and '.join(absent)}")
+            # Reported at the case's line, and not at this one.
+            raise pytest.skip.Exception(f"{stack.name} lacks {' and '.join(absent)}", _use_item_location=True)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:

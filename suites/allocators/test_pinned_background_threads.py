@@ -41,15 +41,16 @@ def check_destinations(destinations):
         assert_close(destination, content(number, len(destination)), EXACT, f"destination {number}")
 
 
-def active_bytes(npu):
-    return npu.host_memory_stats()["active_bytes.current"]
+def active_buffers(npu):
+    # Not active_bytes: torch 2.10 adds 1 to that where it should subtract the buffer's size.
+    return npu.host_memory_stats()["active_requests.current"]
 
 
-def active_bytes_when_left_alone(npu, seconds):
+def active_buffers_when_left_alone(npu, seconds):
     deadline = time.monotonic() + seconds
-    while active_bytes(npu) > 0 and time.monotonic() < deadline:
+    while active_buffers(npu) > 0 and time.monotonic() < deadline:
         time.sleep(0.001)  # Waiting is what is under test: no allocator call may prompt the thread.
-    return active_bytes(npu)
+    return active_buffers(npu)
 
 
 @both_modes
@@ -80,15 +81,15 @@ def test_only_the_thread_takes_buffers_back_unprompted(npu_fresh, background):
                 gates.enter_context(gate(npu, stream))
             for number, destination in enumerate(destinations):
                 copy_and_free(npu, number, destination, streams[number % STREAMS])
-            assert active_bytes(npu) == COPIES * BUFFER_BYTES
+            assert active_buffers(npu) == COPIES
         npu.synchronize()
 
         if background:
-            assert active_bytes_when_left_alone(npu, SECONDS_TO_SEE_A_THREAD) == 0
+            assert active_buffers_when_left_alone(npu, SECONDS_TO_SEE_A_THREAD) == 0
         else:
-            assert active_bytes_when_left_alone(npu, SECONDS_TO_SEE_NONE) == COPIES * BUFFER_BYTES
+            assert active_buffers_when_left_alone(npu, SECONDS_TO_SEE_NONE) == COPIES
         _next_buffer = npu.empty_pinned([ELEMENTS], torch.int32)
-        assert active_bytes(npu) == BUFFER_BYTES
+        assert active_buffers(npu) == 1
         assert npu.host_memory_stats()["allocated_bytes.current"] == COPIES * BUFFER_BYTES
         check_destinations(destinations)
 

@@ -26,6 +26,12 @@ def join(caller: Caller, size: int, root: str, rank: int) -> Member:
     return communicator.join(caller.host, rank, size)
 
 
+@serves("HcclGetCommAsyncError")
+def link_error(caller: Caller, member: Member) -> int:
+    """The model has no links to fail. A lost rank fails the streams that wait for it."""
+    return 0
+
+
 @serves("HcclCommDestroy")
 def leave(caller: Caller, member: Member) -> None:
     caller.process.handles.forget(member)
