@@ -62,6 +62,12 @@ class Group(Protocol):
     def recv(self, tensor: Any, peer: int) -> None: ...
 
 
+# Inside Runtime, these three names are its methods.
+_Stream = Stream
+_Event = Event
+_ExternalEvent = ExternalEvent
+
+
 class Runtime(Protocol):
     """Members with no docstring are those of `torch.npu` or `torch_npu`."""
 
@@ -81,31 +87,35 @@ class Runtime(Protocol):
     def empty_pinned(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
         """An uninitialised tensor in pinned host memory."""
 
-    device_count: Callable[[], int]
-    current_device: Callable[[], int]
-    set_device: Callable[[int], None]
-    synchronize: Callable[..., None]
+    def device_count(self) -> int: ...
+    def current_device(self) -> int: ...
+    def set_device(self, device: int) -> None: ...
+    def synchronize(self, device: int | None = None) -> None: ...
 
-    Stream: Callable[..., Stream]
-    Event: Callable[..., Event]
-    ExternalEvent: Callable[[], ExternalEvent]
-    current_stream: Callable[..., Any]
-    default_stream: Callable[..., Any]
-    set_stream: Callable[[Any], None]
-    stream: Callable[[Any], AbstractContextManager[Any]]
+    def Stream(self, device: int | None = None, priority: int = 0) -> _Stream: ...
+    def Event(self, enable_timing: bool = False) -> _Event: ...
+    def ExternalEvent(self) -> _ExternalEvent: ...
+    def current_stream(self, device: int | None = None) -> _Stream: ...
+    def default_stream(self, device: int | None = None) -> _Stream: ...
+    def set_stream(self, stream: Any) -> None: ...
+    def stream(self, stream: Any) -> AbstractContextManager[Any]: ...
 
-    def stream_with_id(self, stream_id: int) -> Any:
+    def stream_with_id(self, stream_id: int) -> _Stream:
         """The current device's stream of that id."""
 
-    memory_stats: Callable[..., Mapping[str, int]]
-    host_memory_stats: Callable[[], Mapping[str, int]]
-    empty_cache: Callable[[], None]
-    host_empty_cache: Callable[[], None]
+    def memory_stats(self, device: int | None = None) -> Mapping[str, int]: ...
+    def host_memory_stats(self) -> Mapping[str, int]: ...
+    def empty_cache(self) -> None: ...
+    def host_empty_cache(self) -> None: ...
 
-    NPUGraph: Callable[[], Graph]
-    graph: Callable[..., AbstractContextManager[Any]]
-    graph_pool_handle: Callable[[], Any]
-    npu_fused_infer_attention_score_v2: Callable[..., tuple[torch.Tensor, torch.Tensor]]
+    @property
+    def NPUGraph(self) -> Callable[[], Graph]: ...
+    @property
+    def graph(self) -> Callable[..., AbstractContextManager[Any]]: ...
+    def graph_pool_handle(self) -> Any: ...
+    def npu_fused_infer_attention_score_v2(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **keywords: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
     def graphify(self, model: Model, *, outputs: int, plan: Any = None, static_inputs: Sequence[int] = ()) -> Model:
         """`model` through the graph tree, for inference, with no compiler. It returns `outputs` values."""

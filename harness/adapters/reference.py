@@ -133,7 +133,9 @@ class Backend:
         self._machine = Machine(placement.machine)
         cards = visible_cards(os.environ.get(VISIBLE_VARIABLE), placement.machine.cards)
         rendezvous: dict[Hashable, Communicator] = {}
-        self._cores = [Core(Host(self._machine, f"rank {rank}", cards), os.environ, DIALECT) for rank in placement.ranks]
+        self._cores = [
+            Core(Host(self._machine, f"rank {rank}", cards), os.environ, DIALECT) for rank in placement.ranks
+        ]
         self._runtimes = [
             ReferenceRuntime(core, rank, placement.world_size, rendezvous) for rank, core in enumerate(self._cores)
         ]

@@ -56,8 +56,8 @@ def _function(index: int, signature: Signature) -> str:
     head = f"{name}({', '.join(declarations) or 'void'})"
     body = f"struct buffer request = new_request({index}); {''.join(puts)}"
     if signature.answer is Answer.TEXT:
-        kept = "static char text[TEXT_BYTES];"
-        return f'const char *{head} {{ {kept} {body}return call("{name}", &request) ? NULL : strcpy(text, last_text); }}'
+        result = f'call("{name}", &request) ? NULL : strcpy(text, last_text)'
+        return f"const char *{head} {{ static char text[TEXT_BYTES]; {body}return {result}; }}"
     return f'int {head} {{ {body}return call("{name}", &request); }}'
 
 
@@ -114,7 +114,15 @@ def _compile(compiler: list[str], text: str, home: Path) -> None:
     (home / "empty.c").write_text("typedef int nothing;\n")
 
     def link(name: str, *inputs: str) -> None:
-        command = [*compiler, "-shared", "-fPIC", "-O1", f"-Wl,-soname,lib{name}.so", "-o", f"lib64/lib{name}.so"]
+        command = [
+            *compiler,
+            "-shared",
+            "-fPIC",
+            "-O1",
+            f"-Wl,-soname,lib{name}.so",
+            "-o",
+            f"lib64/lib{name}.so",
+        ]
         done = subprocess.run([*command, *inputs], cwd=home, capture_output=True, text=True)
         if done.returncode != 0:
             raise SetupError(f"the C compiler {compiler[0]} cannot build the emulator:\n{done.stderr}")

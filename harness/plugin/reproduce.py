@@ -42,7 +42,7 @@ def seeded(item: pytest.Item) -> Iterator[None]:
     if hypothesis.is_hypothesis_test(test := getattr(item, "function", None)):
         replaying_example(test)  # type: ignore[arg-type]
     before = hypothesis.core.global_force_seed
-    hypothesis.core.global_force_seed = before if before is not None else 0
+    hypothesis.core.global_force_seed = before if before is not None else 0  # type: ignore[assignment]
     try:
         yield
     finally:

@@ -21,7 +21,12 @@ class Summary:
     @staticmethod
     def attach(report: pytest.TestReport, target: Target, stack: Stack) -> None:
         """Plain data on the report, which is all that an xdist controller gets."""
-        facts = {"target": target.value, "name": stack.name, "absent": stack.absent_features, "pinned": stack.pinned}
+        facts = {
+            "target": target.value,
+            "name": stack.name,
+            "absent": stack.absent_features,
+            "pinned": stack.pinned,
+        }
         setattr(report, _ATTRIBUTE, facts)
 
     def __init__(self, config: pytest.Config) -> None:

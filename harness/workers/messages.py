@@ -46,7 +46,7 @@ class NotReady:
 @dataclass(frozen=True)
 class Job:
     call: bytes
-    """A pickled function of the runtime."""
+    """A pickled body, and the arguments that follow the runtime."""
     test_modules: dict[str, bool]
     """Those that the worker must get from pytest, and whether each is a package."""
     search_path: Sequence[str]

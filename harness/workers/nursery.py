@@ -14,6 +14,7 @@ import signal
 import socket
 import sys
 import tempfile
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -93,8 +94,12 @@ def _preload(target: Target) -> None:
     with without_backend_autoload():
         module_for(target).preload()
     # Test modules import these.
-    for name in ("hypothesis.stateful", "npu_cts.fixtures", f"{__package__}.worker"):
+    for name in ("hypothesis.stateful", "npu_cts.fixtures.properties", f"{__package__}.calls", f"{__package__}.worker"):
         __import__(name)
+    # These only unregister torch's Python operators, which would be most of what a worker does at exit.
+    for each in gc.get_objects():
+        if type(each) is weakref.finalize:
+            each.atexit = False
     # A collection would otherwise copy nearly every page of a worker, and torch_npu runs one at exit.
     gc.collect()
     gc.freeze()

@@ -20,12 +20,14 @@ from .messages import Birth
 from .process import NurseryProcess, WorkerProcess
 from .team import Team
 
-READ_AFTER_IMPORT = frozenset(
-    """
-    ASCEND_LAUNCH_BLOCKING P2P_HCCL_BUFFSIZE PYTORCH_NPU_ALLOC_CONF STREAMS_PER_DEVICE TASK_QUEUE_ENABLE
-    TORCH_HCCL_HIGH_PRIORITY
-    """.split()
-)
+READ_AFTER_IMPORT = {
+    "ASCEND_LAUNCH_BLOCKING",
+    "P2P_HCCL_BUFFSIZE",
+    "PYTORCH_NPU_ALLOC_CONF",
+    "STREAMS_PER_DEVICE",
+    "TASK_QUEUE_ENABLE",
+    "TORCH_HCCL_HIGH_PRIORITY",
+}
 """Variables that still take effect when set after the fork. Any other gets a nursery that started with it."""
 _DEFAULTS = {
     # A nursery must have no threads when it forks, and ranks share the cores.
@@ -145,7 +147,11 @@ class Pool:
             team = Team(workers, lambda: emulator.describe(address) if emulator and address else None)
             resources.callback(team.kill)
             for placement in self._placements(needs):
-                identity = {"RANK": placement.ranks[0], "LOCAL_RANK": placement.ranks[0], "WORLD_SIZE": needs.ranks}
+                identity = {
+                    "RANK": placement.ranks[0],
+                    "LOCAL_RANK": placement.ranks[0],
+                    "WORLD_SIZE": needs.ranks,
+                }
                 variables = late | {name: str(value) for name, value in identity.items() if needs.ranks > 1}
                 workers.append(WorkerProcess(nursery, Birth(placement, variables, needs.folder)))
             team.await_start()

@@ -71,7 +71,15 @@ class NurseryProcess:
         with theirs.socket:
             self._process = subprocess.Popen(
                 # Unbuffered, so that a crash loses no output.
-                [sys.executable, "-u", "-m", f"{__package__}.nursery", str(theirs.fileno()), target.value, mode],
+                [
+                    sys.executable,
+                    "-u",
+                    "-m",
+                    f"{__package__}.nursery",
+                    str(theirs.fileno()),
+                    target.value,
+                    mode,
+                ],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,

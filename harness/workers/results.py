@@ -67,7 +67,11 @@ def judge(done: Round, findings: Sequence[Finding]) -> list[RankResult]:
         else:
             error = _exception_of(first := raised.pop(0))
             add_note(error, f"raised on rank {first.rank}")
-        for note in (*(f"rank {each.rank} raised too:\n{each.text}" for each in raised), *done.stopped, *found):
+        for note in (
+            *(f"rank {each.rank} raised too:\n{each.text}" for each in raised),
+            *done.stopped,
+            *found,
+        ):
             add_note(error, note)
         for each in outcomes:
             if each.ending in (Ending.SKIPPED, Ending.XFAILED):

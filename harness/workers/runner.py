@@ -4,7 +4,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,37 +14,13 @@ import pytest
 from npu_cts.reference.device.config import NAMED_SCHEDULES, MachineConfig
 
 from ..errors import RankFailure
-from ..runtime import Runtime
-from . import rewritten
+from . import calls, rewritten
 from .messages import Job
 from .pool import Crew, Needs, Pool, environment_with
 from .results import RankResult, judge
 
 DEFAULT_TIMEOUT = 120.0
 _LOG_VARIABLES = {"TORCH_LOGS": None, "TORCH_NPU_LOGS": None}
-_subjects: dict[int, Any] = {}
-"""In a worker: the object of each rank's open sequence."""
-
-
-@dataclass(frozen=True)
-class _Call:
-    body: Callable[..., Any]
-    args: tuple[Any, ...]
-
-    def __call__(self, npu: Runtime) -> Any:
-        return self.body(npu, *self.args)
-
-
-def _create(npu: Runtime, factory: Callable[..., Any], *args: Any) -> None:
-    _subjects[npu.rank] = factory(npu, *args)
-
-
-def _step(npu: Runtime, method: str, *args: Any) -> Any:
-    return getattr(_subjects[npu.rank], method)(*args)
-
-
-def _forget(npu: Runtime) -> None:
-    del _subjects[npu.rank]
 
 
 class _Shift:
@@ -90,12 +66,12 @@ class Remote:
 
     def call(self, method: str, *args: Any) -> list[RankResult]:
         __tracebackhide__ = True
-        return self._shift.run(_pickled(_step, method, *args), self._module, last=False)
+        return self._shift.run(_pickled(calls.step, method, *args), self._module, last=False)
 
     def close(self) -> None:
         __tracebackhide__ = True
         if self._shift.is_open:
-            self._shift.run(_pickled(_forget), self._module, last=True)
+            self._shift.run(_pickled(calls.forget), self._module, last=True)
 
     def __enter__(self) -> "Remote":
         return self
@@ -121,7 +97,7 @@ class Runner:
     def remote(self, factory: Callable[..., Any], /, *args: Any, **options: Any) -> Remote:
         """Build `factory(npu, *args)` on each rank, and keep it there until the Remote is closed."""
         __tracebackhide__ = True
-        call, module = _pickled(_create, factory, *args), getattr(factory, "__module__", None)
+        call, module = _pickled(calls.create, factory, *args), getattr(factory, "__module__", None)
         shift = self._begin(**options)
         shift.run(call, module, last=False)
         return Remote(shift, module)
@@ -172,6 +148,6 @@ def _check_options(ranks: int, cards: int, env: Mapping[str, object], schedule: 
 
 def _pickled(body: Callable[..., Any], *args: Any) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(_Call(body, args)))
+        return bytes(cloudpickle.dumps((body, args)))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise TypeError(f"the body or one of its arguments cannot be sent to a worker: {error}") from error

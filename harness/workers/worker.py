@@ -118,12 +118,12 @@ class _Worker:
             self._channel.send(Outcome(rank, *result, records, backend.take_findings()))
 
     def _call(self, rank: int, job: Job) -> _Result:
-        function = pickle.loads(job.call)
+        body, args = pickle.loads(job.call)
         npu = backend.runtime(rank)
         # A lone rank is left uninitialised, so that its body can watch the start-up.
         if npu.world_size > 1 and not self._is_mid_sequence:
             npu.set_device(rank)
-        value = function(npu)
+        value = body(npu, *args)
         try:
             payload = _dumps(value, allow_cpu_tensors=True)
         except Exception as error:

@@ -108,9 +108,7 @@ class Graph:
 
     def instantiate(self, start: Point) -> dict[Stream, list[Task]]:
         """New streams and their tasks for one replay that begins at `start`. The origin's comes first."""
-        copies = {
-            stream: Stream(f"{self.name} (replay, lane {index})") for index, stream in enumerate(self.lanes)
-        }
+        copies = {stream: Stream(f"{self.name} (replay, lane {index})") for index, stream in enumerate(self.lanes)}
         return {
             copies[stream]: [
                 WaitFor(start, "earlier work"),

@@ -32,9 +32,7 @@ class Work:
 
 
 class ProcessGroup:
-    def __init__(
-        self, core: Core, rendezvous: dict[Hashable, Communicator], name: str, rank: int, size: int
-    ) -> None:
+    def __init__(self, core: Core, rendezvous: dict[Hashable, Communicator], name: str, rank: int, size: int) -> None:
         """The ranks of one group share `rendezvous` and `name`."""
         self.rank = rank
         self.size = size

@@ -39,7 +39,7 @@ class DeviceTensor(torch.Tensor):
     def __init__(self, backing: Storage, like: torch.Tensor) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"DeviceTensor({list(self.shape)}, {self.dtype}, device {self.backing.device})"
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:

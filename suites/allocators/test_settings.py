@@ -82,7 +82,12 @@ MISTAKES = st.one_of(
 
 @pytest.mark.npu_requirement("settings.accepted-or-refused")
 @across_processes(max_examples=12)
-@given(entries=VALID_ENTRIES, mistake=st.none() | MISTAKES, place=st.integers(0, 6), comma=st.sampled_from([",", " , "]))
+@given(
+    entries=VALID_ENTRIES,
+    mistake=st.none() | MISTAKES,
+    place=st.integers(0, 6),
+    comma=st.sampled_from([",", " , "]),
+)
 def test_valid_entries_are_accepted_and_one_mistake_is_not(npu_fresh, npu_stack, entries, mistake, place, comma):
     wrong, answers = ([mistake[0]], mistake[1]) if mistake else ([], (ACCEPTED, ACCEPTED))
     setting = comma.join([*entries[:place], *wrong, *entries[place:]])

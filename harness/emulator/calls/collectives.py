@@ -44,7 +44,14 @@ def _buffer(address: int, count: int, code: int) -> TensorView:
 
 @serves("HcclAllReduce")
 def all_reduce(
-    caller: Caller, source: int, target: int, count: int, dtype: int, reduction: int, member: Member, stream: Stream
+    caller: Caller,
+    source: int,
+    target: int,
+    count: int,
+    dtype: int,
+    reduction: int,
+    member: Member,
+    stream: Stream,
 ) -> None:
     buffers = _buffer(source, count, dtype), _buffer(target, count, dtype)
     caller.host.launch(stream, member.all_reduce(*buffers, Reduction(reduction)))
@@ -59,9 +66,7 @@ def all_gather(
 
 
 @serves("HcclBroadcast")
-def broadcast(
-    caller: Caller, buffer: int, count: int, dtype: int, root: int, member: Member, stream: Stream
-) -> None:
+def broadcast(caller: Caller, buffer: int, count: int, dtype: int, root: int, member: Member, stream: Stream) -> None:
     caller.host.launch(stream, member.broadcast(_buffer(buffer, count, dtype), root))
 
 
@@ -71,7 +76,5 @@ def send(caller: Caller, buffer: int, count: int, dtype: int, peer: int, member:
 
 
 @serves("HcclRecv")
-def receive(
-    caller: Caller, buffer: int, count: int, dtype: int, peer: int, member: Member, stream: Stream
-) -> None:
+def receive(caller: Caller, buffer: int, count: int, dtype: int, peer: int, member: Member, stream: Stream) -> None:
     caller.host.launch(stream, member.receive(_buffer(buffer, count, dtype), peer))

@@ -53,7 +53,9 @@ _OWN_FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
 def _attention(
     query: TensorView, key: list[TensorView], value: list[TensorView], out: TensorView, **options: Any
 ) -> Kernel:
-    modelled = {name: options.pop(name) for name in "query_lengths kv_lengths heads kv_heads scale layout".split()}
+    modelled = {
+        name: options.pop(name) for name in ["query_lengths", "kv_lengths", "heads", "kv_heads", "scale", "layout"]
+    }
     used = [name for name, given in options.items() if given] + ["a list of keys"] * (len(key) != 1)
     require(not used, f"attention with {', '.join(used)} is not emulated", Code.NOT_MODELLED)
     return attention(query, key[0], value[0], out, **modelled)

@@ -61,7 +61,10 @@ def _trace(
 
 
 def _plan_entry(call: UpdatableCall) -> dict[str, Any]:
-    return {"op": call.operator, "updates": {key: _source(call.keywords.get(key)) for key in call.declared_keys}}
+    return {
+        "op": call.operator,
+        "updates": {key: _source(call.keywords.get(key)) for key in call.declared_keys},
+    }
 
 
 def _source(value: Any) -> dict[str, Any]:

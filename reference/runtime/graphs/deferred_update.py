@@ -25,9 +25,7 @@ def decide(auto_dispatch: bool, has_updates: bool, launch_blocking: bool) -> Ord
     return Order.DEFERRED if auto_dispatch and not launch_blocking else Order.BEFORE
 
 
-def replay_with_update(
-    graph: NPUGraph, updates: Sequence[Mapping[str, Any]], copy_inputs: Callable[[], None]
-) -> None:
+def replay_with_update(graph: NPUGraph, updates: Sequence[Mapping[str, Any]], copy_inputs: Callable[[], None]) -> None:
     order = decide(graph.auto_dispatch_capture, bool(updates), graph.core.streams.options.launch_blocking)
     if order is not Order.NO_UPDATE:
         log.debug("NPUGRAPH-TREE ACLGraph %s", order.value)

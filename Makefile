@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: conformance test lint setup benchmark
+
+# More pytest arguments go in ARGS, as in: make conformance ARGS="--npu-target reference"
+conformance: $(READY)
+	$(BIN)/pytest -m npu $(ARGS)
+
+test: lint
+	$(BIN)/pytest tests -m "not deferring_wheel"
+	$(BIN)/pytest -m npu --npu-target reference
+	$(BIN)/pytest -m npu
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy tools benchmarks
+	$(BIN)/lint-imports
+
+benchmark: $(READY)
+	$(BIN)/python benchmarks/workers.py
+
+setup: $(READY)
+
+$(READY): pyproject.toml tools/setup_venv.py
+	$(PYTHON) tools/setup_venv.py $(VENV)
+	touch $@
