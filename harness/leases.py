@@ -47,7 +47,7 @@ class Leases:
 
     def acquire(self, count: int, give_up_others: Callable[[], None]) -> Lease:
         """Before it waits it calls `give_up_others`, which must end every other lease of this process."""
-        if not self.are_wanted() and (lease := self._take(count)):
+        if not self.are_wanted() and (lease := self.try_acquire(count)):
             return lease
         give_up_others()
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -56,7 +56,7 @@ class Leases:
             for card in sorted(self._cards):
                 line.enter_context(self._lock("line", card).acquire(max(deadline - time.monotonic(), 0)))
             while time.monotonic() < deadline:
-                if lease := self._take(count):
+                if lease := self.try_acquire(count):
                     return lease
                 time.sleep(_POLL_SECONDS)
         raise SetupError(f"{count} of cards {list(self._cards)} did not come free in {_PATIENCE_SECONDS} s")
@@ -71,7 +71,7 @@ class Leases:
             return True
         return False
 
-    def _take(self, count: int) -> Lease | None:
+    def try_acquire(self, count: int) -> Lease | None:
         taken: dict[int, BaseFileLock] = {}
         for card in self._cards:
             with contextlib.suppress(Timeout):

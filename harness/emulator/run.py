@@ -14,36 +14,47 @@ from .service import Emulator
 
 STUCK_STATUS = 3
 _SIGNAL_STATUS_BASE = 128
+_FROM_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
 
 
 def emulate(command: Sequence[str], config: MachineConfig) -> int:
-    """The program's exit status as a shell gives it, or STUCK_STATUS after a deadlock or a stall."""
+    """The program's exit status as a shell gives it, or STUCK_STATUS after a deadlock or a stall.
+
+    It forks, and returns in both processes. The child does the work, and cleans up even if the parent is killed.
+    """
+    if keeper := os.fork():
+        return _wait_passing_on_signals(keeper)
+    signal.signal(signal.SIGUSR1, lambda number, frame: sys.exit(1))
+    die_with_parent(signal.SIGUSR1)
     adopt_orphans()
     try:
         with contextlib.closing(Emulator()) as emulator:
             address = emulator.open_machine(config)
-            status = _run(command, emulator.environment(os.environ, address))
+            environment = emulator.environment(os.environ, address)
+            program = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=die_with_parent)
+            status = program.returncode = _wait_passing_on_signals(program.pid)
             findings = emulator.take_findings(address)
     finally:
         end_descendants()
     for finding in findings:
         print(f"npu-cts emulate: {finding}", file=sys.stderr)
-    if any(finding.kind != "failure" for finding in findings):
-        return STUCK_STATUS
+    return STUCK_STATUS if any(finding.kind != "failure" for finding in findings) else status
+
+
+def _wait_passing_on_signals(child: int) -> int:
+    def pass_on(number: int, frame: object) -> None:
+        # A terminal sends its signals to the program as well, and a second Ctrl-C means something else.
+        if number not in _FROM_TERMINAL or not _is_in_foreground():
+            os.kill(child, number)
+
+    numbers = (signal.SIGTERM, signal.SIGHUP, *_FROM_TERMINAL)
+    before = [signal.signal(number, pass_on) for number in numbers]
+    try:
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)
     return status if status >= 0 else _SIGNAL_STATUS_BASE - status
-
-
-def _run(command: Sequence[str], environment: dict[str, str]) -> int:
-    program = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=die_with_parent)
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
-        signal.signal(number, lambda number, frame: _pass_on(number, program))
-    return program.wait()
-
-
-def _pass_on(number: int, program: "subprocess.Popen[bytes]") -> None:
-    # A terminal sends these two to the program as well, and a second Ctrl-C means something else.
-    if number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
-        program.send_signal(number)
 
 
 def _is_in_foreground() -> bool:

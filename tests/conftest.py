@@ -1,0 +1,103 @@
+"""Running pytest and npu-cts from outside, as their users do."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+from npu_cts.harness.lazy import without_backend_autoload
+
+with without_backend_autoload():
+    import torch  # noqa: F401 - the tests of the reference import it, and there is no CANN
+
+BIN = Path(sys.executable).parent
+CHECKOUT = Path(__file__).resolve().parents[1]
+_NOT_A_USERS = ("PYTEST_", "ASCEND_", "NPU_CTS_", "TORCH_DEVICE_BACKEND")
+
+
+@dataclass
+class Case:
+    outcome: str
+    text: str
+
+
+@dataclass
+class Finished:
+    status: int
+    output: str
+    cases: dict
+
+    @property
+    def outcomes(self):
+        return {name: case.outcome for name, case in self.cases.items()}
+
+    def __repr__(self):
+        return f"exit status {self.status}:\n{self.output[-6000:]}"
+
+
+class Project:
+    """A user's folder, with a temporary folder and a mark by which its processes can be found."""
+
+    def __init__(self, root):
+        self.folder, self.temporary = root / "project", root / "tmp"
+        self.folder.mkdir()
+        self.temporary.mkdir()
+        self.bin, self.checkout = BIN, CHECKOUT
+        self._mark = uuid.uuid4().hex
+        self.environment = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_A_USERS)}
+        self.environment |= {"TMPDIR": str(self.temporary), "NPU_CTS_LEASE_DIR": str(root / "leases")}
+        self.environment |= {"MARK_OF_TEST": self._mark, "COLUMNS": "200"}
+
+    def write(self, name, source):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(textwrap.dedent(source))
+
+    def start(self, program, *arguments, env=None, **options):
+        options = {"cwd": self.folder, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, **options}
+        command = [self.bin / program, *arguments]
+        return subprocess.Popen(command, env=self.environment | (env or {}), text=True, **options)
+
+    def run(self, program, *arguments, **options):
+        with self.start(program, *arguments, **options) as process:
+            try:
+                output, _ = process.communicate(timeout=500)
+            finally:
+                process.kill()
+        return Finished(process.returncode, output, {})
+
+    def pytest(self, *arguments, command=("pytest",), **options):
+        report = self.folder.parent / f"{uuid.uuid4().hex}.xml"
+        finished = self.run(*command, f"--junitxml={report}", "-p", "no:cacheprovider", *arguments, **options)
+        for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
+            ending = next((each for each in case if each.tag in ("failure", "error", "skipped")), None)
+            if ending is None:
+                finished.cases[case.get("name")] = Case("passed", "")
+            else:
+                outcome = "xfailed" if ending.get("type") == "pytest.xfail" else ending.tag
+                finished.cases[case.get("name")] = Case(outcome, f"{ending.get('message')}\n{ending.text}")
+        return finished
+
+    def suites(self, *arguments, **options):
+        return self.pytest(*arguments, command=("npu-cts", "run"), **options)
+
+    def processes(self):
+        marked = psutil.process_iter(["environ"])
+        return [each for each in marked if (each.info["environ"] or {}).get("MARK_OF_TEST") == self._mark]
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def new_project(tmp_path_factory):
+    """For runs that several tests look at."""
+    return lambda: Project(tmp_path_factory.mktemp("run"))

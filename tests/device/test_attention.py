@@ -1,0 +1,66 @@
+import pytest
+import torch
+import torch.nn.functional as functional
+
+from npu_cts.reference.device.attention import attention
+from npu_cts.reference.device.errors import DeviceError
+
+TO_LAYOUT = {
+    "BNSD": lambda tensor: tensor,
+    "BSND": lambda tensor: tensor.transpose(1, 2).contiguous(),
+    "BSH": lambda tensor: tensor.transpose(1, 2).flatten(2),
+}
+DEFAULTS = {"query_lengths": None, "kv_lengths": None, "heads": 4, "kv_heads": 2, "scale": 0.25, "layout": "BNSD"}
+
+
+def run(bench, rows=6, dtype=torch.float16, size=16, **options):
+    options = DEFAULTS | options
+    torch.manual_seed(0)
+    tensors = [torch.randn(3, heads, length, size).to(dtype) for heads, length in ((4, rows), (2, 9), (2, 9))]
+    views = [bench.upload(TO_LAYOUT.get(options["layout"], torch.clone)(each)) for each in (*tensors, tensors[0])]
+    attention(*views, **options).run(bench.memory)
+    return tensors, bench.memory.tensor(views[3])
+
+
+@pytest.mark.parametrize("layout", TO_LAYOUT)
+def test_valid_rows_match_pytorch_and_the_others_hold_nan(bench, layout):
+    lengths = {"query_lengths": [6, 2, 3, 99], "kv_lengths": [1, 9, 4]}
+    (query, key, value), output = run(bench, layout=layout, **lengths)
+
+    expected = torch.full(query.shape, torch.nan)
+    for batch, (rows, tokens) in enumerate(zip(*lengths.values(), strict=False)):
+        parts = query[batch, :, :rows], key[batch, :, :tokens], value[batch, :, :tokens]
+        expected[batch, :, :rows] = functional.scaled_dot_product_attention(
+            *(each.float() for each in parts), scale=0.25, enable_gqa=True
+        )
+    torch.testing.assert_close(output, TO_LAYOUT[layout](expected).half(), equal_nan=True, atol=1e-3, rtol=1e-3)
+
+
+def test_one_length_serves_every_batch(bench):
+    assert torch.equal(run(bench, kv_lengths=[4])[1], run(bench, kv_lengths=[4, 4, 4])[1])
+
+
+def test_a_decode_step_ignores_query_lengths(bench):
+    assert torch.equal(run(bench, rows=1, query_lengths=[0, 7])[1], run(bench, rows=1)[1])
+
+
+def test_empty_kv_gives_zeros(bench):
+    assert not run(bench, kv_lengths=[0])[1].any()
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"kv_lengths": [1, 2]}, "2 KV lengths for a batch of 3"),
+        ({"kv_lengths": [10]}, "not in 0..9"),
+        ({"query_lengths": [-1]}, "not in 0..6"),
+        ({"kv_heads": 3}, "must divide"),
+        ({"heads": 2}, "does not hold 2 heads"),
+        ({"dtype": torch.float32}, "not float16 or bfloat16"),
+        ({"size": 24}, "no multiple of 16"),
+        ({"layout": "TND"}, "layout TND is not modelled"),
+    ],
+)
+def test_refused_arguments(bench, options, reason):
+    with pytest.raises(DeviceError, match=reason):
+        run(bench, **options)

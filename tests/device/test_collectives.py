@@ -1,0 +1,90 @@
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from npu_cts.reference.device.collectives import Communicator, Reduction
+from npu_cts.reference.device.errors import DeviceError
+from npu_cts.reference.device.host import Host
+
+
+def join(bench, size):
+    communicator = Communicator(size)
+
+    def rank(number):
+        host = Host(bench.machine, f"rank {number}")
+        data = bench.upload(torch.tensor([1.0, -2.0]) * (number + 1))
+        member = communicator.join(host, number, size)
+        return SimpleNamespace(host=host, stream=host.create_stream(number), data=data, member=member)
+
+    with ThreadPoolExecutor(size) as threads:
+        return list(threads.map(rank, range(size)))
+
+
+def issue(rank, task):
+    rank.host.launch(rank.stream, task)
+
+
+def reduce(rank, reduction=Reduction.SUM):
+    issue(rank, rank.member.all_reduce(rank.data, rank.data, reduction))
+
+
+def finished(bench, rank, view=None):
+    rank.host.synchronize_stream(rank.stream)
+    return bench.memory.tensor(view or rank.data).tolist()
+
+
+@pytest.mark.parametrize(
+    ("reduction", "expected"), [("SUM", [6, -12]), ("PRODUCT", [6, -48]), ("MAX", [3, -2]), ("MIN", [1, -6])]
+)
+def test_all_reduce(bench, reduction, expected):
+    ranks = join(bench, 3)
+    for rank in ranks:
+        reduce(rank, Reduction[reduction])
+        assert rank.host.query_stream(rank.stream) == (rank is ranks[-1])
+    assert [finished(bench, rank) for rank in ranks] == [expected] * 3
+
+
+def test_broadcast_gather_and_transfer(bench):
+    first, second, third = ranks = join(bench, 3)
+    issue(third, third.member.send(third.data, 0))
+    issue(first, first.member.receive(first.data, 2))
+    gathered = [bench.upload(torch.zeros(6)) for _ in ranks]
+    for rank, target in zip(ranks, gathered, strict=True):
+        issue(rank, rank.member.all_gather(rank.data, target))
+        issue(rank, rank.member.broadcast(rank.data, 1))
+    assert finished(bench, second, gathered[1]) == [3, -6, 2, -4, 3, -6]
+    assert finished(bench, first) == [2, -4]
+
+
+def test_ranks_that_issue_different_collectives_fail(bench):
+    first, second = join(bench, 2)
+    reduce(first, Reduction.SUM)
+    reduce(second, Reduction.MAX)
+    with pytest.raises(DeviceError, match="the ranks disagree"):
+        finished(bench, first)
+    with pytest.raises(DeviceError, match="have ended or failed"):
+        finished(bench, second)
+
+
+def test_two_ranks_that_both_send_first_fail(bench):
+    ranks = join(bench, 2)
+    for rank, peer in zip(ranks, (1, 0), strict=True):
+        issue(rank, rank.member.send(rank.data, peer))
+    with pytest.raises(DeviceError, match="the ranks disagree"):
+        finished(bench, ranks[0])
+
+
+def test_a_rank_that_has_ended_fails_its_peers_at_once(bench_with):
+    first, second = join(bench := bench_with(peer_seconds=3600), 2)
+    reduce(first)
+    second.host.leave()
+    with pytest.raises(DeviceError, match=r"ranks \[1\] have ended"):
+        finished(bench, first)
+
+
+def test_a_rank_that_never_comes_is_named(bench_with):
+    bench = bench_with(peer_seconds=0.2)
+    with pytest.raises(DeviceError, match=r"waits for ranks \[1, 2\] to join"):
+        Communicator(3).join(bench.host, 0, 3)

@@ -1,0 +1,79 @@
+"""The helpers that cases rely on must fail when they are given wrong answers."""
+
+import pytest
+import torch
+
+from npu_cts.fixtures import EXACT, Log, Tolerance, assert_close, assert_differs
+
+LOG = Log("the log", ["open file=a.txt, size=(1, 2)", "read n=3", "read n=4", "close pool=((0, 1),), mode=x"])
+
+
+def test_true_statements_about_a_log_pass():
+    LOG.assert_present("read")
+    LOG.assert_absent("write")
+    LOG.assert_count("read", 2)
+    LOG.assert_order("open", "read", "read", "close")
+    LOG.assert_fields("read", n=4)
+    assert LOG.fields("o") == [{"file": "a.txt", "size": "(1, 2)"}, {"pool": "((0, 1),)", "mode": "x"}]
+
+
+@pytest.mark.parametrize(
+    ("check", "complaint"),
+    [
+        (lambda: LOG.assert_present("r.ad"), "no line has 'r.ad'"),
+        (lambda: LOG.assert_absent("read"), "a line has 'read'"),
+        (lambda: LOG.assert_count("read", 1), "2 lines have 'read', not 1"),
+        (lambda: LOG.assert_order("read", "open"), "no line has 'open' after 'read'"),
+        (lambda: LOG.assert_order("close", "close"), "no line has 'close' after 'close'"),
+        (lambda: LOG.assert_fields("read", n=5), "has the fields"),
+        (lambda: LOG.fields("write"), "no line has 'write'"),
+    ],
+)
+def test_a_false_one_fails_and_shows_the_lines(check, complaint):
+    with pytest.raises(AssertionError) as failure:
+        check()
+    assert complaint in str(failure.value)
+    assert all(line in str(failure.value) for line in LOG)
+
+
+def test_nothing_is_absent_from_a_log_with_a_gap():
+    log = Log("the log", [], gap="it was off")
+    for check in (lambda: log.assert_absent("x"), lambda: log.assert_count("x", 0)):
+        with pytest.raises(AssertionError, match="it was off"):
+            check()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "passes", "fails"),
+    [(torch.float16, 0.004, 0.02), (torch.bfloat16, 0.03, 0.1), (torch.float32, 1e-5, 1e-4), (torch.int32, 0, 1)],
+)
+def test_the_tolerance_follows_the_type(dtype, passes, fails):
+    actual = torch.ones(2, 3, dtype=dtype)
+    assert_close(actual, actual.double() + passes)
+    expected = actual.double()
+    expected[1, 2] += fails
+    with pytest.raises(AssertionError, match=r"1 of 6 elements .* at \[1, 2\]"):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "complaint"),
+    [
+        (torch.tensor([torch.nan]), torch.tensor([torch.nan]), "is nan"),
+        (torch.ones(3), torch.ones(1), "shape"),
+        (torch.ones(0), torch.ones(0), "no elements"),
+        (torch.tensor([2**60]), torch.tensor([2**60 + 1]), "1 of 1"),
+    ],
+)
+def test_comparisons_that_must_not_pass(actual, expected, complaint):
+    for tolerance in (None, EXACT):
+        with pytest.raises(AssertionError, match=complaint):
+            assert_close(actual, expected, tolerance)
+
+
+def test_a_control_needs_a_clear_difference():
+    zeros = torch.zeros(2)
+    assert_differs(zeros, zeros + 1, Tolerance(0.1))
+    for near in (zeros + 0.2, zeros + torch.nan):
+        with pytest.raises(AssertionError):
+            assert_differs(zeros, near, Tolerance(0.1))
