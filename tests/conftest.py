@@ -5,7 +5,7 @@ import subprocess
 import sys
 import textwrap
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -31,15 +31,12 @@ class Case:
 @dataclass
 class Finished:
     status: int
-    output: str
-    cases: dict
+    output: str = field(repr=False)
+    cases: dict = field(repr=False)
 
     @property
     def outcomes(self):
         return {name: case.outcome for name, case in self.cases.items()}
-
-    def __repr__(self):
-        return f"exit status {self.status}:\n{self.output[-6000:]}"
 
 
 class Project:
@@ -70,6 +67,7 @@ class Project:
                 output, _ = process.communicate(timeout=500)
             finally:
                 process.kill()
+        print(output)  # pytest shows it if the test fails.
         return Finished(process.returncode, output, {})
 
     def pytest(self, *arguments, command=("pytest",), **options):

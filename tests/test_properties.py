@@ -31,10 +31,11 @@ CASES = """
 
     class Counter:
         def __init__(self, npu):
-            self.total = npu.to_device(torch.zeros(1))
+            self.total, self.calls = npu.to_device(torch.zeros(1)), 0
 
         def add(self, amount):
-            self.total += amount if self.total.item() < 3 else 0
+            self.calls += 1
+            self.total += amount if self.calls != 2 else 0
             return self.total.item()
 
     def test_machine(npu_ranks):
@@ -57,7 +58,7 @@ CASES = """
 SMALLEST = {
     "test_property": (r"number=37,", ["37"]),
     "test_crash": (r"number=5,", ["5"]),
-    "test_machine": (r"add\(amount=3\)\n.*add\(amount=1\)\n.*teardown", ["machine"]),
+    "test_machine": (r"Machine\(\)\n(.*add\(amount=1\)\n){2}.*teardown", ["machine"]),
 }
 
 

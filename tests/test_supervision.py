@@ -77,6 +77,12 @@ CASES = """
         with pytest.raises(AssertionError, match="were not kept"):
             result.stdout.assert_absent("anything")
 
+    def test_nested_body(npu_ranks):
+        def body(npu):
+            assert npu.rank + 40 == 42
+
+        npu_ranks(body)
+
     def test_skip_and_failure(npu_ranks):
         npu_ranks(lambda npu: compares_lists(npu) if npu.rank else pytest.skip("not today"), ranks=2)
 
@@ -163,6 +169,7 @@ EXPECTED = {
     "test_rank_1[c_hang]": ("failure", ["rank 1 hung", r"rank 1 \(most recent call first\):\n.* in sleeps_in_c"]),
     "test_rank_1[unpicklable_value]": ("failure", ["returned a lock that cannot be pickled", "raised on rank 1"]),
     "test_rank_1[device_tensor]": ("failure", [r"call \.cpu\(\) first"]),
+    "test_nested_body": ("failure", [r">\s+assert npu.rank \+ 40 == 42", r"assert \(0 \+ 40\) == 42"]),
     "test_flood": ("passed", []),
     "test_skip_and_failure": ("failure", ["raised on rank 1", "rank 0 skipped: not today"]),
     "test_both_fail": ("failure", ["ValueError: zero", "raised on rank 0", "(?s)rank 1 raised too.*OSError: one"]),
@@ -189,7 +196,7 @@ def finished(request, new_project):
 
 def test_each_case_has_one_result_and_the_run_goes_on(finished):
     assert finished.outcomes == {name: outcome for name, (outcome, _) in EXPECTED.items()}, finished
-    assert re.search(r"\b22 failed, 2 passed, 1 skipped in", finished.output), finished
+    assert re.search(r"\b23 failed, 2 passed, 1 skipped in", finished.output), finished
     assert len(finished.output) < 500_000
     assert finished.project.processes() == []
 

@@ -11,7 +11,6 @@ from npu_cts.reference.device.findings import Finding
 
 from ..adapters import Placement
 
-MAX_RESULT_BYTES = 256 << 20
 STACK_SIGNAL = signal.SIGUSR1
 """Makes a worker write its threads' stacks to its stack pipe."""
 
@@ -93,8 +92,8 @@ class Records:
 class Outcome:
     rank: int
     ending: Ending
-    payload: bytes | None
-    """The pickled value or exception, if it has one."""
+    payload: bytes
+    """The pickled value or exception, or nothing."""
     text: str
     """A traceback, or the reason for a skip."""
     records: Records

@@ -1,7 +1,6 @@
 """Turning what every rank left into one result, one skip or one failure."""
 
 import logging
-import pickle
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,8 +11,8 @@ import pytest
 from npu_cts.reference.device.findings import Finding
 
 from ..errors import RankFailure, add_note
-from ..lazy import without_backend_autoload
 from ..logs import GRAPH_LOGGER, Log
+from . import pickling
 from .messages import Ending, Outcome, Records
 from .team import Round
 
@@ -83,14 +82,9 @@ def judge(done: Round, findings: Sequence[Finding]) -> list[RankResult]:
     return [_result_of(outcome, done) for outcome in outcomes]
 
 
-def _load(payload: bytes | None) -> Any:
-    with without_backend_autoload():
-        return pickle.loads(payload or b"")
-
-
 def _exception_of(outcome: Outcome) -> BaseException:
     try:
-        error: BaseException = _load(outcome.payload)
+        error: BaseException = pickling.loads(outcome.payload)
     except Exception:
         return RankFailure(outcome.text)
     return error
@@ -98,7 +92,7 @@ def _exception_of(outcome: Outcome) -> BaseException:
 
 def _result_of(outcome: Outcome, done: Round) -> RankResult:
     try:
-        value = _load(outcome.payload)
+        value = pickling.loads(outcome.payload)
     except Exception as error:
         raise RankFailure(f"rank {outcome.rank} returned a value that cannot be unpickled: {error!r}") from None
 

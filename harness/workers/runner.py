@@ -1,20 +1,18 @@
 """Runs a body on some ranks. This is what the `npu_ranks` and `npu_fresh` fixtures give."""
 
 import os
-import pickle
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import pytest
 
 from npu_cts.reference.device.config import NAMED_SCHEDULES, MachineConfig
 
 from ..errors import RankFailure
-from . import calls, rewritten
+from . import calls, pickling, rewritten
 from .messages import Job
 from .pool import Crew, Needs, Pool, environment_with
 from .results import RankResult, judge
@@ -148,6 +146,6 @@ def _check_options(ranks: int, cards: int, env: Mapping[str, object], schedule: 
 
 def _pickled(body: Callable[..., Any], *args: Any) -> bytes:
     try:
-        return bytes(cloudpickle.dumps((body, args)))
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        return pickling.dumps((body, args))
+    except Exception as error:
         raise TypeError(f"the body or one of its arguments cannot be sent to a worker: {error}") from error

@@ -1,7 +1,6 @@
 """The worker processes of one case's ranks, watched as one."""
 
 import contextlib
-import pickle
 import re
 import selectors
 import signal
@@ -12,8 +11,7 @@ from dataclasses import dataclass, field
 from _pytest.assertion import util as assertion_util
 
 from ..errors import SetupError
-from ..lazy import without_backend_autoload
-from . import rewritten
+from . import pickling, rewritten
 from .messages import STACK_SIGNAL, Ending, Job, NotReady, Outcome, Ready, WantsExplanation, WantsModule
 from .process import START_SECONDS, Pipe, WorkerProcess, describe_status
 
@@ -196,8 +194,7 @@ class Team:
 
 def _explain(comparison: bytes) -> str | None:
     try:
-        with without_backend_autoload():
-            operator, left, right = pickle.loads(comparison)
+        operator, left, right = pickling.loads(comparison)
     except Exception:
         return None
     return assertion_util._reprcompare(operator, left, right) if assertion_util._reprcompare else None

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import faulthandler
-import io
 import os
 import pickle
 import socket
@@ -15,7 +14,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import cloudpickle
 import pytest
 from _pytest.assertion import util as assertion_util
 from tblib import pickling_support
@@ -23,9 +21,9 @@ from tblib import pickling_support
 from ..adapters import Backend, module_for
 from ..channel import Channel
 from ..errors import RankFailure, SetupError
-from ..lazy import torch, without_backend_autoload
+from ..lazy import without_backend_autoload
+from . import pickling
 from .messages import (
-    MAX_RESULT_BYTES,
     STACK_SIGNAL,
     Birth,
     Ending,
@@ -39,7 +37,7 @@ from .messages import (
 from .records import RecordCollector
 from .rewritten import TestModuleFinder
 
-_Result = tuple[Ending, bytes | None, str]
+_Result = tuple[Ending, bytes, str]
 _libc = ctypes.CDLL(None)
 backend: Backend
 """This process's, for the probe."""
@@ -125,7 +123,7 @@ class _Worker:
             npu.set_device(rank)
         value = body(npu, *args)
         try:
-            payload = _dumps(value, allow_cpu_tensors=True)
+            payload = pickling.dumps(value)
         except Exception as error:
             raise RankFailure(f"the body returned a {type(value).__name__} that cannot be pickled: {error}") from None
         del value
@@ -140,7 +138,7 @@ class _Worker:
 
     def _explain(self, operator: str, left: object, right: object) -> str | None:
         try:
-            comparison = _dumps((operator, left, right), allow_cpu_tensors=False)
+            comparison = pickling.dumps((operator, left, right))
         except Exception:
             return None  # pytest's plain message, with both reprs, stands.
         return self._ask(WantsExplanation(comparison))  # type: ignore[no-any-return]
@@ -160,25 +158,11 @@ def _graph_logs(wanted: bool) -> Iterator[None]:
         _logging.set_logs()
 
 
-def _dumps(value: object, allow_cpu_tensors: bool) -> bytes:
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, thing: object) -> Any:
-            if isinstance(thing, torch.Tensor) and not (allow_cpu_tensors and thing.is_cpu):
-                raise TypeError("a device tensor cannot leave its process, so call .cpu() first")
-            return super().reducer_override(thing)
-
-    buffer = io.BytesIO()
-    Pickler(buffer).dump(value)
-    if buffer.tell() > MAX_RESULT_BYTES:
-        raise ValueError(f"it takes {buffer.tell()} bytes, and the limit is {MAX_RESULT_BYTES}")
-    return buffer.getvalue()
-
-
 def _describe(error: BaseException) -> _Result:
     if isinstance(error, pytest.xfail.Exception):
-        return Ending.XFAILED, None, str(error)
+        return Ending.XFAILED, b"", str(error)
     if isinstance(error, pytest.skip.Exception | unittest.SkipTest):
-        return Ending.SKIPPED, None, str(error)
+        return Ending.SKIPPED, b"", str(error)
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(os.path.dirname(__file__)):
         frames = frames.tb_next
@@ -189,6 +173,6 @@ def _describe(error: BaseException) -> _Result:
     text = "".join(traceback.format_exception(error))
     try:
         pickling_support.install(error)
-        return Ending.RAISED, _dumps(error, allow_cpu_tensors=True), text
+        return Ending.RAISED, pickling.dumps(error), text
     except Exception:
-        return Ending.RAISED, None, text
+        return Ending.RAISED, b"", text

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
@@ -41,9 +41,6 @@ class DeviceTensor(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"DeviceTensor({list(self.shape)}, {self.dtype}, device {self.backing.device})"
-
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise TypeError("a device tensor cannot leave its process: call .cpu() first")
 
     def data_ptr(self) -> int:
         if self.backing.stale_reason is not None:
@@ -95,6 +92,9 @@ def empty_pinned(core: Core, shape: Sequence[int], dtype: torch.dtype) -> torch.
 
 
 def _run_operator(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    # Inside another operator, or in inference mode, torch has not yet broken composite operators up.
+    if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
     if any(tag in func.tags for tag in _REFUSED_TAGS):
         raise NotImplementedError(f"the reference runtime does not implement {func}")
     home = _home_of(func, tree_leaves((args, kwargs)))
