@@ -117,7 +117,15 @@ class Runtime(Protocol):
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **keywords: Any
     ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
-    def graphify(self, model: Model, *, outputs: int, plan: Any = None, static_inputs: Sequence[int] = ()) -> Model:
+    def graphify(
+        self,
+        model: Model,
+        *,
+        outputs: int,
+        plan: Any = None,
+        static_inputs: Sequence[int] = (),
+        mutated_inputs: Sequence[int] = (),
+    ) -> Model:
         """`model` through the graph tree, for inference, with no compiler. It returns `outputs` values."""
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:

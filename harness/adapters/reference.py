@@ -27,7 +27,7 @@ from ..runtime import Model, Runtime
 from ..stack import FEATURES, Stack
 from . import Placement, carrying
 
-DIALECT = Dialect.C10_LARGE_SEGMENTS
+DIALECT = Dialect.C10_EXTENDED
 
 
 def preload() -> None:
@@ -114,8 +114,16 @@ class ReferenceRuntime:
     def host_empty_cache(self) -> None:
         self._core.pinned_allocator().empty_cache()
 
-    def graphify(self, model: Model, *, outputs: int, plan: Any = None, static_inputs: Sequence[int] = ()) -> Model:
-        return self._forest.graphify(carrying(plan, model), static_inputs)
+    def graphify(
+        self,
+        model: Model,
+        *,
+        outputs: int,
+        plan: Any = None,
+        static_inputs: Sequence[int] = (),
+        mutated_inputs: Sequence[int] = (),
+    ) -> Model:
+        return self._forest.graphify(carrying(plan, model), static_inputs, mutated_inputs)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return compile_function(self._forest, function)
@@ -126,6 +134,11 @@ class ReferenceRuntime:
     def new_group(self) -> ProcessGroup:
         name = f"group {next(self._group_numbers)}"
         return ProcessGroup(self._core, self._rendezvous, name, self.rank, self.world_size)
+
+
+def lone_runtime(environment: Mapping[str, str], dialect: Dialect) -> ReferenceRuntime:
+    """One rank on a machine of its own, to set beside another runtime."""
+    return ReferenceRuntime(Core(Host(Machine(), "the reference"), environment, dialect), 0, 1, {})
 
 
 class Backend:

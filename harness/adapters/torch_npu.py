@@ -92,12 +92,22 @@ class TorchNpuRuntime:
             stream_id=stream_id, device_index=current.device_index, device_type=current.device_type
         )
 
-    def graphify(self, model: Model, *, outputs: int, plan: Any = None, static_inputs: Sequence[int] = ()) -> Model:
+    def graphify(
+        self,
+        model: Model,
+        *,
+        outputs: int,
+        plan: Any = None,
+        static_inputs: Sequence[int] = (),
+        mutated_inputs: Sequence[int] = (),
+    ) -> Model:
         # The first recording loads an inductor backend. After the default one, compile() cannot switch.
         os.environ.setdefault("TORCHINDUCTOR_NPU_BACKEND", _COMPILER)
         graphed: Model | None = None
 
         def call(inputs: list[Any]) -> Sequence[Any]:
+            from torch._inductor.cudagraph_utils import PlaceholderInfo
+
             nonlocal graphed
             # The tree wants example inputs, to see which are ints.
             graphed = graphed or importlib.import_module(_TREE).npugraphify_impl(
@@ -107,6 +117,8 @@ class TorchNpuRuntime:
                 device_index=torch_npu.npu.current_device(),
                 is_backward=False,
                 is_inference=True,
+                mutated_input_idxs=tuple(mutated_inputs),
+                placeholders=[PlaceholderInfo(f"input {index}", None, [], None) for index in range(len(inputs))],
                 stack_traces=[None] * outputs,
             )
             return graphed(inputs)
@@ -178,6 +190,6 @@ class Backend:
         if library.find(b"Unrecognized CachingAllocator option") >= 0:
             dialect = Dialect.LEGACY
         else:
-            dialect = Dialect.C10_LARGE_SEGMENTS if library.find(b"large_segment_size_mb") >= 0 else Dialect.C10
+            dialect = Dialect.C10_EXTENDED if library.find(b"large_segment_size_mb") >= 0 else Dialect.C10
         features = frozenset(name for name, found in present.items() if found)
         return Stack(torch.__version__, torch_npu.__version__, torch_npu.npu.device_count(), features, dialect)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def _check_device(device: int, stream: Stream) -> None:
     if device != stream.device_index:
-        raise RuntimeError(f"event device {device} does not match recording stream's device")
+        raise RuntimeError(f"Event device {device} does not match recording stream's device")
 
 
 class Event:

@@ -65,6 +65,8 @@ def test_every_key_reaches_its_field():
         "page_size": "1g",
         "per_process_memory_fraction": 0.25,
         "pinned_reserve_segment_size_mb": 8,
+        "pinned_max_round_threshold_mb": 16,
+        "pinned_max_cached_size_mb": 32,
     }
     flags = [each.name for each in fields(AllocatorSettings) if each.default is False]
     for key, value in (given_values | dict.fromkeys(flags, True)).items():

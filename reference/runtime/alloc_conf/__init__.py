@@ -16,15 +16,15 @@ class Dialect(Enum):
     """torch_npu's own parser: releases up to 2.9, and the -26.x branches."""
     C10 = "c10"
     """On top of PyTorch's tokenizer, as in 2.10."""
-    C10_LARGE_SEGMENTS = "c10-large-segments"
-    """The same with large_segment_size_mb, from 2.11."""
+    C10_EXTENDED = "c10-extended"
+    """The same with large_segment_size_mb and the limits on pinned sizes, as in 2.13."""
 
 
 def parse(text: str, dialect: Dialect) -> AllocatorSettings:
     """Raises the RuntimeError or ValueError that torch_npu raises."""
     if dialect is Dialect.LEGACY:
         return legacy.parse(text)
-    return c10.parse(text, large_segments=dialect is Dialect.C10_LARGE_SEGMENTS)
+    return c10.parse(text, extended=dialect is Dialect.C10_EXTENDED)
 
 
 def from_environment(environment: Mapping[str, str], dialect: Dialect) -> AllocatorSettings:

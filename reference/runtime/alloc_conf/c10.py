@@ -15,7 +15,7 @@ _LARGE_SEGMENT, _ROUNDUP = "large_segment_size_mb", "roundup_power2_divisions"
 _SPLIT_KEYS = ("max_split_size_mb", "max_non_split_rounding_mb")
 _PYTORCH_FLAGS = ("expandable_segments", "pinned_use_background_threads")
 _PYTORCH_KEYS = (*_SPLIT_KEYS, *_PYTORCH_FLAGS, _ROUNDUP, "garbage_collection_threshold")
-_KEYS_THE_NPU_LACKS = ("pinned_max_round_threshold_mb", "pinned_max_cached_size_mb")
+_PINNED_LIMITS = ("pinned_max_round_threshold_mb", "pinned_max_cached_size_mb")
 _MAX_MB = (1 << 64) // MB - 1
 
 
@@ -54,18 +54,16 @@ class _Tokens:
             index += 2
 
 
-def parse(text: str, large_segments: bool) -> AllocatorSettings:
+def parse(text: str, extended: bool) -> AllocatorSettings:
     tokens = _Tokens(text)
-    known = (*_PYTORCH_KEYS, *_NPU_VALUES, *[_LARGE_SEGMENT] * large_segments)
+    known = {*_PYTORCH_KEYS, *_NPU_VALUES, *((_LARGE_SEGMENT, *_PINNED_LIMITS) if extended else ())}
     for key, _ in tokens.entries():
-        if large_segments and key in _KEYS_THE_NPU_LACKS:
-            raise ValueError(f"torch_npu does not support key '{key}'")
         if key not in known:
             raise ValueError(f"Unrecognized key '{key}' in the allocator's settings")
 
-    settings = _large_segment_settings(tokens) if large_segments else AllocatorSettings()
+    settings = _large_segment_settings(tokens) if extended else AllocatorSettings()
     for key, at in tokens.entries():
-        if key in _PYTORCH_KEYS:
+        if key in (*_PYTORCH_KEYS, *_PINNED_LIMITS):
             settings = replace(settings, **{key: _pytorch_value(key, tokens, at, settings)})
     for key, at in tokens.entries():
         if key in _NPU_VALUES:
@@ -88,6 +86,8 @@ def _pytorch_value(key: str, tokens: _Tokens, at: int, settings: AllocatorSettin
         if token not in ("True", "False"):
             raise ValueError(f"{key} takes 'True' or 'False', not '{token}'")
         return token == "True"
+    if key in _PINNED_LIMITS:
+        return min(values.leading_size(token), _MAX_MB)
     if key in _SPLIT_KEYS:
         if (size := values.leading_size(token)) < settings.large_segment_size_mb:
             raise ValueError(f"{key} too small: it must be at least {settings.large_segment_size_mb}")

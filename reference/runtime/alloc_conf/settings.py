@@ -29,6 +29,8 @@ class AllocatorSettings:
     pin_memory_expandable_segments: bool = False
     pinned_mem_register: bool = False
     pinned_reserve_segment_size_mb: int = 0
+    pinned_max_round_threshold_mb: int | None = None
+    pinned_max_cached_size_mb: int | None = None
 
     def divisions_for(self, size: int) -> int:
         return self.roundup_power2_divisions[_slot(size // MB)]

@@ -1,5 +1,6 @@
 """The caching allocator of pinned host memory."""
 
+import math
 import threading
 from collections import defaultdict, deque
 
@@ -13,19 +14,26 @@ from .statistics import Statistics
 _POLL_SECONDS = 0.001
 
 
+def _bytes_or_no_limit(megabytes: int | None) -> float:
+    return math.inf if megabytes is None else megabytes * MB
+
+
 class _PowersOfTwo:
-    """A free list for each power of two. The block freed last is used first."""
+    """A free list for each size, which is a power of two up to the limits. The block freed last is used first."""
 
     _RESERVE_STEP = 4096
 
-    def __init__(self, memory: Memory, statistics: Statistics, reserve_mb: int) -> None:
+    def __init__(self, memory: Memory, statistics: Statistics, settings: AllocatorSettings) -> None:
         self._memory = memory
         self._statistics = statistics
         self._free: defaultdict[int, list[Block]] = defaultdict(list)
+        reserve_mb = settings.pinned_reserve_segment_size_mb
         self._reserve = Segment(memory, None, reserve_mb * MB) if reserve_mb else None
+        self._largest_cached = _bytes_or_no_limit(settings.pinned_max_cached_size_mb)
+        self._largest_rounded = min(_bytes_or_no_limit(settings.pinned_max_round_threshold_mb), self._largest_cached)
 
     def take(self, requested: int) -> Block:
-        size = 1 << (requested - 1).bit_length()
+        size = 1 << (requested - 1).bit_length() if requested <= self._largest_rounded else requested
         if self._free[size]:
             return self._free[size].pop()
         block = self._from_reserve(size) or Segment(self._memory, None, size).blocks[0]
@@ -33,15 +41,20 @@ class _PowersOfTwo:
         return block
 
     def put(self, block: Block) -> None:
-        self._free[block.size].append(block)
+        if block.size > self._largest_cached:
+            self._destroy(block)
+        else:
+            self._free[block.size].append(block)
 
     def empty(self) -> None:
         for blocks in self._free.values():
             while blocks:
-                block = blocks.pop()
-                self._count(block, -1)
-                if block.segment is not self._reserve:
-                    self._memory.free(block.address)
+                self._destroy(blocks.pop())
+
+    def _destroy(self, block: Block) -> None:
+        self._count(block, -1)
+        if block.segment is not self._reserve:
+            self._memory.free(block.address)
 
     def _from_reserve(self, size: int) -> Block | None:
         """The reserve is handed out from the front, and never taken back."""
@@ -92,7 +105,7 @@ class PinnedAllocator:
         self._store = (
             _Expandable(memory, self._statistics)
             if settings.pin_memory_expandable_segments
-            else _PowersOfTwo(memory, self._statistics, settings.pinned_reserve_segment_size_mb)
+            else _PowersOfTwo(memory, self._statistics, settings)
         )
         self._lock = threading.Condition()
         self._live: set[Block] = set()
