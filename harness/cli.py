@@ -12,6 +12,7 @@ from npu_cts.reference.device.config import MachineConfig
 from .cache import cache_folder
 from .emulator.run import emulate as run_emulated
 from .errors import SetupError
+from .interpreter import module_command
 from .options import parse_schedule
 
 _PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False}
@@ -38,9 +39,7 @@ def run(arguments: tuple[str, ...]) -> None:
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache / "hypothesis"))
     settings = ["-c", str(Path(__file__).with_name("run.ini")), f"--rootdir={SUITES}"]
     settings += ["-o", f"cache_dir={cache / 'pytest'}"]
-    # Not `-m pytest`, which would let the current folder shadow torch_npu.
-    launcher = "import sys; sys.path.pop(0) if sys.path[0] == '' else None; import pytest; sys.exit(pytest.main())"
-    os.execv(sys.executable, [sys.executable, "-c", launcher, *settings, *arguments])
+    os.execv(sys.executable, module_command("pytest", *settings, *arguments))
 
 
 @main.command(context_settings=_PASS_THROUGH)

@@ -25,7 +25,11 @@ _PATIENCE_SECONDS = 3600
 @dataclass(frozen=True)
 class Lease:
     cards: Sequence[int]
-    locks: Sequence[BaseFileLock] = ()
+    locks: Sequence[BaseFileLock]
+
+    @property
+    def is_held(self) -> bool:
+        return any(lock.is_locked for lock in self.locks)
 
     def release(self) -> None:
         for lock in self.locks:
@@ -37,6 +41,7 @@ class Leases:
         """Cards of one `kind` are not those of another."""
         self._cards = cards
         self._kind = kind
+        self._given_out: list[Lease] = []
         self._folder = Path(os.environ.get(FOLDER_VARIABLE) or _DEFAULT_FOLDER)
         try:
             with contextlib.suppress(FileExistsError):
@@ -46,10 +51,14 @@ class Leases:
             raise SetupError(f"cannot keep leases in {self._folder} ({error}): set {FOLDER_VARIABLE}") from error
 
     def acquire(self, count: int, give_up_others: Callable[[], None]) -> Lease:
-        """Before it waits it calls `give_up_others`, which must end every other lease of this process."""
+        """Before it waits it calls `give_up_others`, which ends the leases that this process can spare."""
         if not self.are_wanted() and (lease := self.try_acquire(count)):
             return lease
         give_up_others()
+        if any(each.is_held for each in self._given_out):
+            if lease := self.try_acquire(count):
+                return lease
+            raise SetupError("this case would wait for cards while it holds others: close its open remote first")
         deadline = time.monotonic() + _PATIENCE_SECONDS
         # Whoever is first in line keeps the others out, so that small cases cannot starve a large one.
         with contextlib.suppress(Timeout), contextlib.ExitStack() as line:
@@ -79,7 +88,9 @@ class Leases:
                 lock.acquire(timeout=0)
                 taken[card] = lock
             if len(taken) == count:
-                return Lease(list(taken), list(taken.values()))
+                lease = Lease(list(taken), list(taken.values()))
+                self._given_out = [*(each for each in self._given_out if each.is_held), lease]
+                return lease
         Lease([], list(taken.values())).release()
         return None
 

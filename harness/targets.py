@@ -1,6 +1,7 @@
 """Choosing the target, and refusing one whose stack is missing. Looks at files only, so it is quick."""
 
 import ctypes.util
+import functools
 import importlib.metadata
 import importlib.util
 import os
@@ -53,6 +54,11 @@ def cann_library() -> str | None:
     for folder in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
         if os.path.exists(path := os.path.join(folder, "libascendcl.so")):
             return path
+    return _system_cann_library()
+
+
+@functools.cache
+def _system_cann_library() -> str | None:
     return ctypes.util.find_library("ascendcl")
 
 

@@ -25,7 +25,8 @@ def changed_wheel(project, changes):
         assert count == 1, f"{pattern} is in {name} {count} times"
         (copy / name).unlink()
         (copy / name).write_text(text)
-    return {"PYTHONPATH": str(copy.parent)}
+    # Relative, as a user would type it. Workers that missed it would test the installed wheel, and pass.
+    return {"PYTHONPATH": "wheel"}
 
 
 def test_deleting_the_fence_fails_a_case(project):

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from npu_cts.harness.cards import visible_cards
+from npu_cts.harness.errors import SetupError
+from npu_cts.harness.leases import Leases
 
 HOLDERS = """
     import os, time, pytest
@@ -74,3 +76,12 @@ def test_2_4_and_8_ranks_meet_without_a_port(project, target):
 )
 def test_visible_cards(setting, cards):
     assert visible_cards(setting, installed=3) == cards
+
+
+def test_a_process_never_waits_for_cards_while_it_holds_some(monkeypatch, tmp_path):
+    monkeypatch.setenv("NPU_CTS_LEASE_DIR", str(tmp_path))
+    leases = Leases([4, 5], "hardware")
+    held = leases.acquire(1, give_up_others=lambda: None)
+    with pytest.raises(SetupError, match="while it holds others"):
+        leases.acquire(2, give_up_others=lambda: None)
+    assert leases.acquire(2, give_up_others=held.release).cards == [4, 5]

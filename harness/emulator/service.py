@@ -5,7 +5,6 @@ import os
 import secrets
 import socket
 import subprocess
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from npu_cts.reference.device.findings import Finding
 
 from ..channel import Channel
 from ..errors import SetupError
+from ..interpreter import module_command
 from . import shim
 
 _REPLY_SECONDS = 120
@@ -26,7 +26,7 @@ class Emulator:
         self._control, theirs = Channel.pair()
         with theirs.socket:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}.server", str(theirs.fileno())],
+                module_command(f"{__package__}.server", str(theirs.fileno())),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

@@ -59,7 +59,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getini("npu_cts_run"):
         given = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else ["."]
         config.args = [str(SUITES / each) if (SUITES / each.split("::")[0]).exists() else each for each in given]
-    if any(config.getoption(flag) is not None for flag in _FLAGS):
+    if config.getini("npu_cts_run") or any(config.getoption(flag) is not None for flag in _FLAGS):
         _activate(config)
 
 

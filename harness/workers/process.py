@@ -4,12 +4,12 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping
 
 from ..channel import Channel
 from ..errors import SetupError
+from ..interpreter import module_command
 from ..targets import Target
 from .messages import Birth, Signal
 
@@ -70,23 +70,13 @@ class NurseryProcess:
         self._control, theirs = Channel.pair()
         with theirs.socket:
             self._process = subprocess.Popen(
-                # Unbuffered, so that a crash loses no output.
-                [
-                    sys.executable,
-                    "-u",
-                    "-m",
-                    f"{__package__}.nursery",
-                    str(theirs.fileno()),
-                    target.value,
-                    mode,
-                ],
+                module_command(f"{__package__}.nursery", str(theirs.fileno()), target.value, mode),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
                 env=environment,
-                # A folder of the user's could shadow a module. Out of reach of Ctrl-C, which pytest handles.
-                cwd="/",
+                # Out of reach of Ctrl-C, which pytest handles.
                 start_new_session=True,
             )
         self._exchange(None)
