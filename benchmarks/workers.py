@@ -3,13 +3,15 @@
 Every contender runs the same body on the installed torch_npu over the emulator, in one run.
 """
 
+import gc
 import os
 import statistics
 import subprocess
 import sys
-import time
+import timeit
 import unittest
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 import bodies
@@ -23,15 +25,13 @@ FEW, MANY = 5, 40
 HERE = Path(__file__).resolve().parent
 
 
+def timings(case: Callable[[], object], repeats: int) -> list[float]:
+    return timeit.repeat(case, "gc.enable()", number=1, repeat=repeats, globals={"gc": gc})
+
+
 def median_seconds(case: Callable[[], object], repeats: int) -> float:
     """The first run is left out: it pays for whatever a way of working starts only once."""
-    case()
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        case()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(timings(case, repeats + 1)[1:])
 
 
 def time_pytorch_case(name: str, repeats: int) -> float:
@@ -52,48 +52,41 @@ def time_pytorch_case(name: str, repeats: int) -> float:
         case.tearDownClass()
 
 
-def measure_ours() -> dict[str, float]:
-    session = Session(Target.EMULATED, "fork", MachineConfig(), None)
-    try:
-        start = time.perf_counter()
-        started = session.started
-        return {
-            "start-up": time.perf_counter() - start,
-            "npu_fresh": median_seconds(lambda: started.fresh(bodies.add_one), MANY),
-            "npu_ranks": median_seconds(lambda: started.ranks(bodies.sum_in_a_new_group, ranks=2), MANY),
-            "npu_fresh, two ranks": median_seconds(lambda: started.fresh(bodies.sum_in_a_new_group, ranks=2), MANY),
-        }
-    finally:
-        session.pool.close()
+def measure(session: Session, emulator: Emulator) -> dict[str, float]:
+    """The others' emulator is already running, so they are not charged for it."""
+    environment = emulator.environment(os.environ, emulator.open_machine(MachineConfig()))
 
+    def python(code: str) -> str:
+        done = subprocess.run([sys.executable, "-c", code], env=environment, cwd=HERE, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
-def measure_others() -> dict[str, float]:
-    """Their emulator is already running, so they are not charged for it."""
-    emulator = Emulator()
-    try:
-        environment = emulator.environment(os.environ, emulator.open_machine(MachineConfig()))
+    def pytorch_case(name: str, repeats: int) -> float:
+        return float(python(f"import workers; print(workers.time_pytorch_case({name!r}, {repeats}))").split()[-1])
 
-        def python(code: str) -> str:
-            command = [sys.executable, "-c", code]
-            done = subprocess.run(command, env=environment, cwd=HERE, capture_output=True, text=True)
-            assert done.returncode == 0, done.stderr
-            return done.stdout
-
-        def pytorch_case(name: str, repeats: int) -> float:
-            return float(python(f"import workers; print(workers.time_pytorch_case({name!r}, {repeats}))").split()[-1])
-
-        body = "import bodies; bodies.add_one()"
-        return {
-            "interpreter": median_seconds(lambda: python(body), FEW),
-            "MultiProcessTestCase": pytorch_case("Spawned", FEW),
-            "MultiProcContinuousTest": pytorch_case("Continuous", MANY),
-        }
-    finally:
-        emulator.close()
+    python("import bodies; bodies.add_one()")
+    (start_up,) = timings(lambda: session.started, 1)
+    fresh, ranks = session.started.fresh, session.started.ranks
+    spawned, forked = [], []
+    # By turns, so that a change in the machine's speed falls on both.
+    for _ in range(FEW):
+        spawned += timings(lambda: python("import bodies; bodies.add_one()"), 1)
+        forked += timings(lambda: fresh(bodies.add_one), MANY // FEW)
+    return {
+        "start-up": start_up,
+        "interpreter": statistics.median(spawned),
+        "npu_fresh": statistics.median(forked),
+        "npu_fresh, two ranks": median_seconds(lambda: fresh(bodies.sum_in_a_new_group, ranks=2), MANY),
+        "npu_ranks": median_seconds(lambda: ranks(bodies.sum_in_a_new_group, ranks=2), MANY),
+        "MultiProcessTestCase": pytorch_case("Spawned", FEW),
+        "MultiProcContinuousTest": pytorch_case("Continuous", MANY),
+    }
 
 
 def main() -> None:
-    seconds = measure_ours() | measure_others()
+    session = Session(Target.EMULATED, "fork", MachineConfig(), None)
+    with closing(session.pool), closing(Emulator()) as emulator:
+        seconds = measure(session, emulator)
     print(f"{'one case':<45}{'median ms':>10}{'times cheaper':>15}")
     for name, label, baseline in (
         ("interpreter", "a spawned interpreter", "interpreter"),

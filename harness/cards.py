@@ -4,7 +4,7 @@ VISIBLE_VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
 
 
 def visible_cards(setting: str | None, installed: int | None = None) -> list[int]:
-    """The cards that a value of the variable leaves visible: CANN stops at the first entry that it cannot use."""
+    """The cards that a value of the variable leaves visible: those before the first entry that is of no use."""
     if setting is None:
         return list(range(installed or 0))
     cards: list[int] = []

@@ -15,8 +15,6 @@ from .errors import SetupError
 from .interpreter import module_command
 from .options import parse_schedule
 
-_PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False}
-
 
 class _Refusal(click.ClickException):
     exit_code = 2
@@ -28,7 +26,9 @@ def main() -> None:
     """A conformance suite for the runtime core of torch_npu."""
 
 
-@main.command(context_settings=_PASS_THROUGH, add_help_option=False)
+@main.command(
+    context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}, add_help_option=False
+)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(arguments: tuple[str, ...]) -> None:
     """Run the conformance suites. Takes pytest's arguments, with paths relative to the suites."""
@@ -42,7 +42,7 @@ def run(arguments: tuple[str, ...]) -> None:
     os.execv(sys.executable, module_command("pytest", *settings, *arguments))
 
 
-@main.command(context_settings=_PASS_THROUGH)
+@main.command(context_settings={"allow_interspersed_args": False})
 @click.option(
     "--schedule",
     type=parse_schedule,

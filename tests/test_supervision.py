@@ -7,7 +7,9 @@ import pytest
 CASES = """
     import atexit, ctypes, os, signal, sys, threading, time
     import pytest
+    from hypothesis import given, strategies as st
     from npu_cts.fixtures import gate, torch
+    from npu_cts.fixtures.properties import across_processes
 
     def on_rank_1(action):
         return lambda npu: action(npu) if npu.rank == 1 else None
@@ -136,8 +138,10 @@ CASES = """
         npu_fresh(body)
 
     @pytest.mark.timeout(3, func_only=True)
-    def test_outer_timeout(npu_ranks):
-        npu_ranks(sleeps_in_c, ranks=2)
+    @across_processes()
+    @given(number=st.integers())
+    def test_outer_timeout(npu_ranks, number):
+        npu_ranks(sleeps_in_c, ranks=2, timeout=3600)
 
     def test_unpicklable_argument(npu_ranks):
         npu_ranks(print, threading.Lock())
@@ -179,7 +183,7 @@ EXPECTED = {
     "test_swallowed_device_failure": ("failure", ["the device model found a deadlock"]),
     "test_gate_under_launch_blocking": ("failure", ["GateError: under ASCEND_LAUNCH_BLOCKING"]),
     "test_gate_that_does_not_hold": ("failure", ["GateError: the stream ran past its gate"]),
-    "test_outer_timeout": ("failure", ["Timeout"]),
+    "test_outer_timeout": ("failure", ["pytest-timeout", "in sleeps_in_c"]),
     "test_unpicklable_argument": ("failure", ["cannot be sent to a worker"]),
     "test_last": ("passed", []),
 }

@@ -1,8 +1,9 @@
 """Runs a body on some ranks. This is what the `npu_ranks` and `npu_fresh` fixtures give."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import pytest
 
 from npu_cts.reference.device.config import NAMED_SCHEDULES, MachineConfig
 
-from ..errors import RankFailure
+from ..errors import OuterTimeout, RankFailure
 from . import calls, pickling, rewritten
 from .messages import Job
 from .pool import Crew, Needs, Pool, environment_with
@@ -19,6 +20,15 @@ from .results import RankResult, judge
 
 DEFAULT_TIMEOUT = 120.0
 _LOG_VARIABLES = {"TORCH_LOGS": None, "TORCH_NPU_LOGS": None}
+
+
+@contextlib.contextmanager
+def _outer_limit(describe: Callable[[], str]) -> Iterator[None]:
+    __tracebackhide__ = True
+    try:
+        yield
+    except pytest.fail.Exception as timeout:  # Only pytest-timeout's signal handler raises it in here.
+        raise OuterTimeout(f"{timeout}\n{describe()}") from None
 
 
 class _Shift:
@@ -36,7 +46,8 @@ class _Shift:
             raise RuntimeError("these ranks have been closed, or have failed")
         job = Job(call, rewritten.test_modules(module), list(sys.path), self._logs, keeps_state=not last)
         try:
-            done = self._crew.team.run(job, self._timeout)
+            with _outer_limit(self._crew.team.stacks):
+                done = self._crew.team.run(job, self._timeout)
             results = judge(done, self._pool.take_findings(self._crew))
             if last and self._fresh and (losses := self._crew.team.retire()):
                 raise RankFailure("\n\n".join(losses))
@@ -124,7 +135,8 @@ class Runner:
         # Either variable would make torch ignore the request for logs.
         environment = environment_with({**(_LOG_VARIABLES if logs else {}), **(env or {})})
         machine = self._machine if schedule is None else replace(self._machine, schedule=schedule)
-        crew = self._pool.take(Needs(ranks, cards, environment, Path.cwd(), machine), reuse=not self._fresh)
+        with _outer_limit(lambda: "while waiting for cards or for workers"):
+            crew = self._pool.take(Needs(ranks, cards, environment, Path.cwd(), machine), reuse=not self._fresh)
         self._shifts = [shift for shift in self._shifts if shift.is_open]
         self._shifts.append(_Shift(self._pool, crew, self._fresh, logs, timeout))
         return self._shifts[-1]

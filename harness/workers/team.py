@@ -92,6 +92,9 @@ class Team:
                 done.losses.append(f"{who} hung: no result after {timeout:g} s\n{stacks}")
         return done
 
+    def stacks(self) -> str:
+        return self._stacks([worker for worker in self._workers if not worker.has_ended])
+
     def retire(self) -> list[str]:
         """Let the workers exit by themselves. Gives a line for each that crashed or hung on the way."""
         self._round = Round()

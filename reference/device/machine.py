@@ -56,17 +56,16 @@ class Machine:
 
     def wait(self, points: Sequence[Point]) -> None:
         with self.lock:
-            idle_since: float | None = None
+            deadlines: dict[Missing, float] = {}
             while pending := self._pending(points):
                 chosen = self._schedule.runs_during_wait(
                     self._runnable(self._needed_by(pending)), self._runnable_besides(pending)
                 )
                 if chosen is not None:
                     self._step(chosen)
-                    idle_since = None
+                    deadlines.clear()
                 else:
-                    idle_since = idle_since or time.monotonic()
-                    self._sit_out(pending, idle_since)
+                    self._sit_out(pending, deadlines)
 
     def wait_for_peers(self, arrived: Callable[[], bool], describe: Callable[[], str]) -> None:
         with self.lock:
@@ -153,7 +152,7 @@ class Machine:
             return error  # Passed on from the stream that this one waited for.
         return self._report(Finding("failure", f"{task.name} on {stream.name} failed: {error}"))
 
-    def _sit_out(self, pending: Sequence[Stream], idle_since: float) -> None:
+    def _sit_out(self, pending: Sequence[Stream], deadlines: dict[Missing, float]) -> None:
         """Nothing that the wait needs can run: let other hosts issue what is missing, or give up."""
         stuck = list(self._needed_by(pending))
         missing = {wait.missing for stream in stuck if (wait := self._wait_of(stream))} - {None}
@@ -164,8 +163,10 @@ class Machine:
         if not missing:
             self.abandon(stuck, self._report(Finding("deadlock", self._describe(stuck))))
             return
-        patience = self.config.peer_seconds if Missing.PEER in missing else self.config.stall_seconds
-        left = idle_since + patience - time.monotonic()
+        # Each has its own clock: a long wait for a rank says nothing about a flag that the rank then waits for.
+        awaited = Missing.PEER if Missing.PEER in missing else Missing.FLAG
+        patience = self.config.peer_seconds if awaited is Missing.PEER else self.config.stall_seconds
+        left = deadlines.setdefault(awaited, time.monotonic() + patience) - time.monotonic()
         if left > 0:
             self.lock.wait(left)
         else:

@@ -2,11 +2,13 @@
 
 import bisect
 import ctypes
+import gc
 import mmap
 import os
 import sys
 import tempfile
 import threading
+import weakref
 from dataclasses import dataclass
 from typing import IO, NamedTuple
 
@@ -62,12 +64,22 @@ def _sparse_file() -> IO[bytes]:
     return os.fdopen(descriptor, "r+b") if descriptor >= 0 else tempfile.TemporaryFile()
 
 
+def _map(file: IO[bytes]) -> mmap.mmap:
+    try:
+        return mmap.mmap(file.fileno(), ADDRESS_SPACE)
+    except OSError:
+        # A process has room for about thirty of these, and dead ones may be waiting for the collector.
+        gc.collect()
+        return mmap.mmap(file.fileno(), ADDRESS_SPACE)
+
+
 class Memory:
     def __init__(self, card_bytes: int) -> None:
         self.card_bytes = card_bytes
         self.file = _sparse_file()
         self.file.truncate(ADDRESS_SPACE)
-        self._bytes = mmap.mmap(self.file.fileno(), ADDRESS_SPACE)
+        weakref.finalize(self, self.file.close)
+        self._bytes = _map(self.file)
         if sys.platform == "linux":
             self._bytes.madvise(mmap.MADV_DONTDUMP)
         self._mapped_at = ctypes.addressof(ctypes.c_char.from_buffer(self._bytes))

@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ import torch
 from npu_cts.reference.device.collectives import Communicator, Reduction
 from npu_cts.reference.device.errors import DeviceError
 from npu_cts.reference.device.host import Host
+from npu_cts.reference.device.tasks import ValueWait, ValueWrite
 
 
 def join(bench, size):
@@ -88,3 +90,17 @@ def test_a_rank_that_never_comes_is_named(bench_with):
     bench = bench_with(peer_seconds=0.2)
     with pytest.raises(DeviceError, match=r"waits for ranks \[1, 2\] to join"):
         Communicator(3).join(bench.host, 0, 3)
+
+
+def test_a_long_wait_for_a_rank_does_not_count_against_a_flag(bench_with):
+    first, second = join(bench := bench_with(stall_seconds=1, peer_seconds=60), 2)
+    flag = bench.flag()
+
+    def late_and_briefly_held():
+        issue(second, ValueWait(flag, 1))
+        reduce(second)
+        threading.Timer(0.05, second.host.launch, (second.host.create_stream(1), ValueWrite(flag, 1))).start()
+
+    reduce(first)
+    threading.Timer(1.2, late_and_briefly_held).start()
+    assert finished(bench, first) == [3, -6]

@@ -1,3 +1,4 @@
+import gc
 import threading
 
 import pytest
@@ -178,3 +179,14 @@ def test_addresses_are_reused_once_they_run_out(bench):
 def test_an_access_past_the_end_is_refused(bench):
     with pytest.raises(DeviceError, match="not inside one live allocation"):
         bench.memory.read(Span(bench.memory.allocate(8, 0) + 4, 8))
+
+
+def test_dead_machines_do_not_use_up_the_address_space(bench_with):
+    gc.disable()
+    try:
+        for _ in range(100):
+            bench = bench_with()
+            bench.cycle = bench
+    finally:
+        gc.enable()
+    assert bench.memory.read(Span(bench.flag(), 8)) == bytes(8)

@@ -1,0 +1,8 @@
+import pytest
+
+from npu_cts.harness.adapters.reference import DIALECT, lone_runtime
+
+
+@pytest.fixture
+def npu():
+    return lone_runtime({}, DIALECT)
