@@ -10,7 +10,7 @@ conformance: $(READY)
 	$(BIN)/pytest -m npu $(ARGS)
 
 test: lint
-	$(BIN)/pytest tests -m "not deferring_wheel"
+	$(BIN)/pytest tests -m "not deferring_wheel" -n 2 --dist loadfile
 	$(BIN)/pytest -m npu --npu-target reference
 	$(BIN)/pytest -m npu
 

@@ -85,6 +85,14 @@ CASES = """
 
         npu_ranks(body)
 
+    def test_helper_thread(npu_ranks):
+        def body(npu):
+            helper = threading.Thread(target=raises, args=(ValueError("from the helper"),))
+            helper.start()
+            helper.join()
+
+        npu_ranks(body)
+
     def test_skip_and_failure(npu_ranks):
         npu_ranks(lambda npu: compares_lists(npu) if npu.rank else pytest.skip("not today"), ranks=2)
 
@@ -174,6 +182,7 @@ EXPECTED = {
     "test_rank_1[unpicklable_value]": ("failure", ["returned a lock that cannot be pickled", "raised on rank 1"]),
     "test_rank_1[device_tensor]": ("failure", [r"call \.cpu\(\) first"]),
     "test_nested_body": ("failure", [r">\s+assert npu.rank \+ 40 == 42", r"assert \(0 \+ 40\) == 42"]),
+    "test_helper_thread": ("failure", ["ValueError: from the helper", "raised in a helper thread"]),
     "test_flood": ("passed", []),
     "test_skip_and_failure": ("failure", ["raised on rank 1", "rank 0 skipped: not today"]),
     "test_both_fail": ("failure", ["ValueError: zero", "raised on rank 0", "(?s)rank 1 raised too.*OSError: one"]),
@@ -200,7 +209,7 @@ def finished(request, new_project):
 
 def test_each_case_has_one_result_and_the_run_goes_on(finished):
     assert finished.outcomes == {name: outcome for name, (outcome, _) in EXPECTED.items()}, finished
-    assert re.search(r"\b23 failed, 2 passed, 1 skipped in", finished.output), finished
+    assert re.search(r"\b24 failed, 2 passed, 1 skipped in", finished.output), finished
     assert len(finished.output) < 500_000
     assert finished.project.processes() == []
 

@@ -20,7 +20,7 @@ from tblib import pickling_support
 
 from ..adapters import Backend, module_for
 from ..channel import Channel
-from ..errors import RankFailure, SetupError
+from ..errors import RankFailure, SetupError, add_note
 from ..lazy import without_backend_autoload
 from . import pickling
 from .messages import (
@@ -83,6 +83,8 @@ class _Worker:
         self._records = RecordCollector()
         self._finder = TestModuleFinder(lambda name: self._ask(WantsModule(name)))
         self._is_mid_sequence = False
+        self._thread_errors: list[BaseException] = []
+        threading.excepthook = self._remember_thread_error
         sys.meta_path.insert(0, self._finder)
         assertion_util._reprcompare = self._explain
 
@@ -122,6 +124,8 @@ class _Worker:
         if npu.world_size > 1 and not self._is_mid_sequence:
             npu.set_device(rank)
         value = body(npu, *args)
+        if self._thread_errors:
+            raise self._thread_errors[0]
         try:
             payload = pickling.dumps(value)
         except Exception as error:
@@ -130,6 +134,13 @@ class _Worker:
         if not job.keeps_state:
             backend.leave(rank)
         return Ending.RETURNED, payload, ""
+
+    def _remember_thread_error(self, failure: threading.ExceptHookArgs) -> None:
+        """Python would only print it, and the case would pass."""
+        threading.__excepthook__(failure)
+        if failure.exc_value is not None and failure.exc_type is not SystemExit:
+            add_note(failure.exc_value, "raised in a helper thread")
+            self._thread_errors.append(failure.exc_value)
 
     def _ask(self, question: object) -> Any:
         with self._channel_lock:
