@@ -72,8 +72,8 @@ def test_every_operator_and_kind_of_copy_matches_the_cpu(project):
         ("import ctypes; sys.exit(ctypes.CDLL('libascendcl.so').aclmdlInitDump() != 0)", "aclmdlInitDump: this call"),
         (
             "q = torch.ones(1, 4, 16).half().npu()\n"
-            "torch_npu.npu_fused_infer_attention_score_v2(q, q, q, sparse_mode=3)",
-            "attention with sparse_mode is not emulated",
+            "torch_npu.npu_fused_infer_attention_score_v2(q, q, q, return_softmax_lse=True)",
+            "attention with return_softmax_lse is not emulated",
         ),
     ],
     ids=["operator", "call", "option"],

@@ -28,7 +28,7 @@ def emulate(command: Sequence[str], config: MachineConfig) -> int:
     die_with_parent(signal.SIGUSR1)
     adopt_orphans()
     try:
-        with contextlib.closing(Emulator()) as emulator:
+        with contextlib.closing(Emulator(config)) as emulator:
             address = emulator.open_machine(config)
             environment = emulator.environment(os.environ, address)
             program = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=die_with_parent)

@@ -21,8 +21,9 @@ _BACKLOG = 1024
 
 
 class Emulator:
-    def __init__(self) -> None:
-        self._cann_home = shim.build()
+    def __init__(self, config: MachineConfig | None = None) -> None:
+        """Its machines must all have the CANN version of `config`, which decides what the libraries export."""
+        self._cann_home = shim.build(config or MachineConfig())
         self._control, theirs = Channel.pair()
         with theirs.socket:
             self._process = subprocess.Popen(

@@ -10,10 +10,21 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from npu_cts.reference.device.config import MachineConfig
+
 from ..cache import cache_folder
 from ..errors import SetupError
 from .dtypes import ACL_DTYPES
-from .signatures import DESCRIPTOR_KINDS, REAL_TYPES, SIGNATURES, WORD_TYPES, Answer, Parameter, Signature
+from .signatures import (
+    DESCRIPTOR_KINDS,
+    REAL_TYPES,
+    SIGNATURES,
+    VALUE_WAIT_CALLS,
+    WORD_TYPES,
+    Answer,
+    Parameter,
+    Signature,
+)
 
 ADDRESS_VARIABLE = "NPU_CTS_EMULATOR"
 MARKER_SYMBOL = "npu_cts_emulated_cann"
@@ -33,13 +44,14 @@ _CANN_LIBRARIES = (
 _CANN_FOLDERS = ("runtime", "compiler", "opp")
 
 
-def source() -> str:
+def source(config: MachineConfig) -> str:
+    absent = () if config.has_value_waits else VALUE_WAIT_CALLS
     sizes = "".join(f"case {code}: return {size}; " for code, (_, size) in ACL_DTYPES.items())
     return "\n".join(
         [
             Path(__file__).with_name("shim.c").read_text(),
             f"static size_t scalar_bytes(int32_t dtype) {{ switch (dtype) {{ {sizes}default: return 0; }} }}",
-            *(_function(index, signature) for index, signature in enumerate(SIGNATURES)),
+            *(_function(index, each) for index, each in enumerate(SIGNATURES) if each.name not in absent),
         ]
     )
 
@@ -86,9 +98,9 @@ def find_compiler() -> list[str]:
     return [path, *flags]
 
 
-def build() -> Path:
+def build(config: MachineConfig) -> Path:
     """The folder that stands in for a CANN installation, from the cache if it is there."""
-    compiler, text = find_compiler(), source()
+    compiler, text = find_compiler(), source(config)
     key = hashlib.sha256(repr((compiler, os.uname().machine, _CANN_LIBRARIES, text)).encode()).hexdigest()
     cache = cache_folder()
     home = cache / f"cann-{key[:16]}"

@@ -86,6 +86,7 @@ CALLS = {
     "aclrtCreateStreamWithConfig": "out stream, u32 _priority, u32 _flags",
     "aclrtDestroyStream": "stream stream",
     "aclrtDestroyStreamForce": "stream stream",
+    "aclrtGetStreamAvailableNum": "out u32",
     "aclrtStreamQuery": "stream stream, out i32",
     "aclrtSynchronizeStream": "stream stream",
     "aclrtSynchronizeStreamWithTimeout": "stream stream, i32 _milliseconds",
@@ -93,6 +94,7 @@ CALLS = {
     "aclrtCreateEventExWithFlag": "out event, u32 flags",
     "aclrtDestroyEvent": "event event",
     "aclrtRecordEvent": "event event, stream stream",
+    "aclrtResetEvent": "event event, stream stream",
     "aclrtStreamWaitEvent": "stream stream, event event",
     "aclrtQueryEventStatus": "event event, out i32",
     "aclrtSynchronizeEvent": "event event",
@@ -165,17 +167,30 @@ def _arithmetic(name: str, alpha: str = "") -> dict[str, Operator]:
     }
 
 
-_ATTENTION = """tensor query, tensors key, tensors value, tensor pse_shift, tensor atten_mask,
-    ints query_lengths, ints kv_lengths, tensor dequant_scale1, tensor quant_scale1, tensor dequant_scale2,
-    tensor quant_scale2, tensor quant_offset2, tensor antiquant_scale, tensor antiquant_offset,
-    tensor block_table, tensor query_padding_size, tensor kv_padding_size, tensor key_antiquant_scale,
-    tensor key_antiquant_offset, tensor value_antiquant_scale, tensor value_antiquant_offset,
-    tensor key_shared_prefix, tensor value_shared_prefix, ints shared_prefix_length, tensor query_rope,
-    tensor key_rope, tensor key_rope_antiquant_scale, tensor dequant_scale_query, tensor learnable_sink,
-    i64 heads, f64 scale, i64 _pre_tokens, i64 _next_tokens, str layout, i64 kv_heads, i64 sparse_mode,
-    i64 _inner_precise, i64 _block_size, i64 antiquant_mode, bool return_softmax_lse,
-    i64 key_antiquant_mode, i64 value_antiquant_mode, i64 query_quant_mode, tensor out, tensor _softmax_lse"""
+def _attention(more_tensors: str = "", more_modes: str = "") -> Operator:
+    """Each version has the parameters of the one before, and more at the end of the tensors and of the modes."""
+    parameters = f"""tensor query, tensors key, tensors value, tensor pse_shift, tensor mask,
+        ints query_lengths, ints kv_lengths, tensor dequant_scale1, tensor quant_scale1, tensor dequant_scale2,
+        tensor quant_scale2, tensor quant_offset2, tensor antiquant_scale, tensor antiquant_offset,
+        tensor block_table, tensor query_padding_size, tensor kv_padding_size, tensor key_antiquant_scale,
+        tensor key_antiquant_offset, tensor value_antiquant_scale, tensor value_antiquant_offset,
+        tensor key_shared_prefix, tensor value_shared_prefix, ints shared_prefix_length, tensor query_rope,
+        tensor key_rope, tensor key_rope_antiquant_scale, {more_tensors},
+        i64 heads, f64 scale, i64 pre_tokens, i64 next_tokens, str layout, i64 kv_heads, i64 sparse_mode,
+        i64 _inner_precise, i64 block_size, i64 antiquant_mode, bool return_softmax_lse,
+        i64 key_antiquant_mode, i64 value_antiquant_mode, {more_modes}, tensor out, tensor _softmax_lse"""
+    return Operator("attention", parameters)
 
+
+_V4_TENSORS, _V4_MODES = "tensor dequant_scale_query, tensor learnable_sink", "i64 query_quant_mode"
+UPDATABLE_OPERATORS = {
+    "aclnnFusedInferAttentionScoreV3": _attention(),
+    "aclnnFusedInferAttentionScoreV4": _attention(_V4_TENSORS, _V4_MODES),
+    "aclnnFusedInferAttentionScoreV5": _attention(
+        f"{_V4_TENSORS}, tensor query_start, tensor kv_start", f"{_V4_MODES}, i64 pse_type"
+    ),
+}
+_COUNTERS, _COUNTERS_IN_GRAPH = "i64 seed, i64 offset", "tensor seed, tensor offset, i64 ahead"
 OPERATORS = {
     **_arithmetic("Add", ", scalar alpha"),
     **_arithmetic("Sub", ", scalar alpha"),
@@ -192,12 +207,15 @@ OPERATORS = {
     "aclnnInplaceZero": Operator("zeros_like", "tensor self"),
     "aclnnInplaceOne": Operator("ones_like", "tensor self"),
     "aclnnInplaceFillScalar": Operator("fill", "tensor self, scalar value"),
-    "aclnnInplaceNormal": Operator("normal_from", "tensor self, f32 mean, f32 std, i64 seed, i64 offset"),
-    "aclnnInplaceUniform": Operator("uniform_from", "tensor self, f64 low, f64 high, i64 seed, i64 offset"),
-    "aclnnFusedInferAttentionScoreV4": Operator("attention", _ATTENTION),
+    "aclnnInplaceNormal": Operator("normal", f"tensor self, f32 mean, f32 std, {_COUNTERS}"),
+    "aclnnInplaceNormalTensor": Operator("normal", f"tensor self, f32 mean, f32 std, {_COUNTERS_IN_GRAPH}"),
+    "aclnnInplaceUniform": Operator("uniform", f"tensor self, f64 low, f64 high, {_COUNTERS}"),
+    "aclnnInplaceUniformTensor": Operator("uniform", f"tensor self, f64 low, f64 high, {_COUNTERS_IN_GRAPH}"),
+    **UPDATABLE_OPERATORS,
 }
-UPDATABLE_OPERATORS = ("aclnnFusedInferAttentionScoreV4",)
 PREPARE, PREPARE_FOR_CAPTURE = "GetWorkspaceSize", "GetMaxWorkspaceSize"
+
+VALUE_WAIT_CALLS = ("aclrtValueWait", "aclrtValueWrite")
 
 _ACCEPTED = """
     aclAppLog aclFinalize aclSetCompileopt aclrtDeviceEnablePeerAccess aclrtSetDeviceSatMode
@@ -216,7 +234,7 @@ _REFUSED = """
     MsprofGetHashId MsprofReportAdditionalInfo MsprofReportApi MsprofReportCompactInfo MsprofSysCycleTime
     aclmdlFinalizeDump aclmdlInitDump aclmdlSetDump aclrtBinaryGetFunction aclrtBinaryLoadFromData
     aclrtDeviceGetBareTgid aclrtGetFunctionAddr aclrtMemExportToShareableHandle
-    aclrtMemImportFromShareableHandle aclrtMemSetPidToShareableHandle aclrtProcessReport aclrtResetEvent
+    aclrtMemImportFromShareableHandle aclrtMemSetPidToShareableHandle aclrtProcessReport
     rtDevBinaryRegister rtFunctionRegister rtGetC2cCtrlAddr rtKernelLaunch
 """
 

@@ -13,7 +13,7 @@ from .host import Host
 from .memory import Memory, TensorView
 from .tasks import Missing, Stream, Task, Wait
 
-Exchange = Callable[[dict[int, torch.Tensor]], dict[int, torch.Tensor]]
+Exchange = Callable[[dict[int, torch.Tensor], Memory], dict[int, torch.Tensor]]
 """From what each rank sends to what each rank receives."""
 
 
@@ -60,13 +60,13 @@ class Member:
         self.everyone = tuple(range(communicator.size))
 
     def all_reduce(self, source: TensorView, target: TensorView, reduction: Reduction) -> Task:
-        def exchange(sent: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-            return dict.fromkeys(sent, reduction.apply(sent.values()))
+        def exchange(sent: dict[int, torch.Tensor], memory: Memory) -> dict[int, torch.Tensor]:
+            return dict.fromkeys(sent, memory.rounded(reduction.apply(sent.values())))
 
         return _Part(self, f"all_reduce {reduction.name.lower()}", self.everyone, exchange, source, target)
 
     def all_gather(self, source: TensorView, target: TensorView) -> Task:
-        def exchange(sent: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        def exchange(sent: dict[int, torch.Tensor], memory: Memory) -> dict[int, torch.Tensor]:
             return dict.fromkeys(sent, torch.stack(list(sent.values())))
 
         return _Part(self, "all_gather", self.everyone, exchange, source, target)
@@ -86,7 +86,7 @@ class Member:
         return (peer, self.rank) if peer < self.rank else (self.rank, peer)
 
     def _hand_over(self, name: str, ranks: tuple[int, ...], buffer: TensorView, sender: int) -> Task:
-        def exchange(sent: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        def exchange(sent: dict[int, torch.Tensor], memory: Memory) -> dict[int, torch.Tensor]:
             return dict.fromkeys(ranks, sent[sender])
 
         source, target = (buffer, None) if self.rank == sender else (None, buffer)
@@ -140,7 +140,7 @@ class _Part(Task):
         names = {rank: part.name for rank, part in parts.items()}
         require(len(set(names.values())) == 1, f"the ranks disagree: {names}")
         sent = {rank: memory.tensor(part._source) for rank, part in parts.items() if part._source}
-        received = self._exchange(sent)
+        received = self._exchange(sent, memory)
         for rank, part in parts.items():
             if part._target:
                 memory.tensor(part._target).copy_(received[rank].reshape(part._target.shape))

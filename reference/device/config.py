@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 
 NAMED_SCHEDULES = ("awaited-first", "others-first", "at-once")
+CHIPS = {"910B": "Ascend910B3", "950": "Ascend950"}
+"""And the name that CANN gives each."""
+CANN_VERSIONS = WITHOUT_VALUE_WAITS, _, _WITHOUT_PADDING = ("8.1.RC1", "8.5.0", "9.1.0")
 
 
 @dataclass(frozen=True)
@@ -17,3 +20,17 @@ class MachineConfig:
     """How long the host waits for a flag that no queued task sets."""
     peer_seconds: float = 120.0
     """How long it waits for a live rank to join a communicator or a collective."""
+    perturbed: bool = False
+    """Whether each rounded result is off by one unit in the last place."""
+    streams_per_card: int = 2048
+    chip: str = "910B"
+    cann: str = "8.5.0"
+
+    @property
+    def padding(self) -> int:
+        """What a kernel may touch past the end of a tensor, and so what an allocator must add."""
+        return 0 if (self.chip, self.cann) == ("950", _WITHOUT_PADDING) else 32
+
+    @property
+    def has_value_waits(self) -> bool:
+        return self.cann != WITHOUT_VALUE_WAITS

@@ -19,6 +19,7 @@ class Code(IntEnum):
     CAPTURE_WRONG_THREAD = 107038
     OPERATOR_ARGUMENT = 161002
     OUT_OF_MEMORY = 207001
+    OUT_OF_STREAMS = 207008
     # Not 207000, "feature not supported": torch_npu takes that for a warning and carries on.
     NOT_MODELLED = 500000
     TASK_FAILED = 507011

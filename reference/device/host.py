@@ -29,6 +29,8 @@ class Host:
         """The card behind each of this process's device indices."""
         self.gone = False
         self._devices: dict[Stream, int] = {}
+        self._stream_users: dict[Stream | Graph, tuple[int, int]] = {}
+        """The card of each, and how many of that card's streams it holds."""
         self._replay_lanes: WeakSet[Stream] = WeakSet()
         self._captures: dict[Stream, Graph] = {}
         self._updates: dict[Stream, tuple[TaskGroup, list[Kernel]]] = {}
@@ -47,6 +49,8 @@ class Host:
             self.gone = True
             ended = DeviceError(Code.TASK_FAILED, f"{self.name} has ended")
             self.machine.abandon([*self._devices, *self._replay_lanes], ended)
+            for user in list(self._stream_users):
+                self._release_streams(user)
 
     # Streams
 
@@ -54,13 +58,18 @@ class Host:
         label = label or f"stream #{next(self._stream_numbers)}"
         stream = Stream(f"{label} of {self.name} on card {self.card(device)}")
         with self.machine.lock:
+            self._take_stream(stream, device)
             self._devices[stream] = device
         return stream
+
+    def available_streams(self, device: int) -> int:
+        return self.machine.config.streams_per_card - self.machine.streams_taken[self.card(device)]
 
     def destroy_stream(self, stream: Stream) -> None:
         with self.machine.lock:
             self.machine.abandon([stream], DeviceError(Code.TASK_FAILED, f"{stream.name} was destroyed"))
             del self._devices[stream]
+            self._release_streams(stream)
 
     def launch(self, stream: Stream, task: Task) -> None:
         for span in (*task.reads, *task.writes):
@@ -110,6 +119,8 @@ class Host:
                 self.launch(stream, WaitFor(point))
             elif point is not None and point.graph.capturing:
                 # This is how a side stream joins a capture.
+                if stream not in point.graph.lanes:
+                    self._take_stream(point.graph, self._devices[stream])
                 graph = self._captures.setdefault(stream, point.graph)
                 require(graph is point.graph, "one capture cannot wait for another", Code.CAPTURE_DEPENDENCY)
                 graph.add(stream, point)
@@ -134,8 +145,10 @@ class Host:
         with self.machine.lock:
             self._refuse_if_capturing([stream])
             name = f"graph #{next(self._graph_numbers)} of {self.name}"
-            self._captures[stream] = Graph(name, stream, mode, threading.get_ident())
-            return self._captures[stream]
+            graph = Graph(name, stream, mode, threading.get_ident())
+            self._take_stream(graph, self._devices[stream])
+            self._captures[stream] = graph
+            return graph
 
     def end_capture(self, stream: Stream) -> Graph:
         with self.machine.lock:
@@ -147,6 +160,11 @@ class Host:
             self._captures = {each: its for each, its in self._captures.items() if its is not graph}
             graph.check_complete()
             return graph
+
+    def destroy_graph(self, graph: Graph) -> None:
+        """Until now it has held a stream of the card for each of its lanes."""
+        with self.machine.lock:
+            self._release_streams(graph)
 
     def replay(self, graph: Graph, stream: Stream) -> None:
         with self.machine.lock:
@@ -190,6 +208,16 @@ class Host:
             own = graph.thread == threading.get_ident() and CaptureMode.RELAXED not in (mode, graph.mode)
             everyones = mode is CaptureMode.GLOBAL and graph.mode is CaptureMode.GLOBAL
             require(not (own or everyones), "a synchronous copy or fill during a capture", Code.CAPTURE_MODE)
+
+    def _take_stream(self, user: Stream | Graph, device: int) -> None:
+        require(self.available_streams(device) > 0, "the card has no stream left", Code.OUT_OF_STREAMS)
+        card, held = self._stream_users.get(user, (self.card(device), 0))
+        self._stream_users[user] = card, held + 1
+        self.machine.streams_taken[card] += 1
+
+    def _release_streams(self, user: Stream | Graph) -> None:
+        card, held = self._stream_users.pop(user, (0, 0))
+        self.machine.streams_taken[card] -= held
 
     def _active_capture(self, stream: Stream) -> Graph:
         require(stream in self._captures, f"{stream.name} is not capturing", Code.STREAM_NOT_CAPTURED)

@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .memory import Memory, Span, TensorView
+from .rounding import rounds
 from .tasks import Kernel
 
 
@@ -18,7 +19,7 @@ def operator(
     outputs: Sequence[TensorView],
 ) -> Kernel:
     """Call `function` with tensors in place of the views among its arguments, and store what it returns."""
-    arguments = (tuple(args), dict(kwargs))
+    arguments, inexact = (tuple(args), dict(kwargs)), rounds(function.__name__)
 
     def work(memory: Memory) -> None:
         # The thread that happens to run the kernel must not lend it its autograd or dispatch modes.
@@ -26,7 +27,7 @@ def operator(
             tensor_args, tensor_kwargs = tree_map_only(TensorView, memory.tensor, arguments)
             results = tree_leaves(function(*tensor_args, **tensor_kwargs))
             for output, result in zip(outputs, results, strict=True):
-                memory.tensor(output).copy_(result)
+                memory.tensor(output).copy_(memory.rounded(result.to(output.dtype)) if inexact else result)
 
     reads = [leaf.span for leaf in tree_leaves(arguments) if isinstance(leaf, TensorView)]
     return Kernel(name, work, reads, [output.span for output in outputs])

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from .config import MachineConfig
@@ -18,7 +18,9 @@ class Machine:
 
     def __init__(self, config: MachineConfig | None = None) -> None:
         self.config = config or MachineConfig()
-        self.memory = Memory(self.config.card_bytes)
+        self.memory = Memory(self.config.card_bytes, self.config.perturbed)
+        self.streams_taken: Counter[int] = Counter()
+        """By card."""
         self.lock = threading.Condition()
         self._findings: dict[Finding, None] = {}
         self._schedule = schedule_for(self.config.schedule)

@@ -15,6 +15,7 @@ from typing import IO, NamedTuple
 import torch
 
 from .errors import Code, DeviceError, require
+from .rounding import Rounding
 
 BASE_ADDRESS = 0x2000_0000_0000
 # Expandable segments reserve more than a whole card for each stream and pool.
@@ -74,8 +75,10 @@ def _map(file: IO[bytes]) -> mmap.mmap:
 
 
 class Memory:
-    def __init__(self, card_bytes: int) -> None:
+    def __init__(self, card_bytes: int, perturbed: bool = False) -> None:
         self.card_bytes = card_bytes
+        self.rounded = Rounding(perturbed)
+        """What a kernel stores, given what it has computed."""
         self.file = _sparse_file()
         self.file.truncate(ADDRESS_SPACE)
         weakref.finalize(self, self.file.close)

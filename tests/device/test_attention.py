@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as functional
 
-from npu_cts.reference.device.attention import attention
+from npu_cts.reference.device.attention import Options, attention
 from npu_cts.reference.device.errors import DeviceError
 
 TO_LAYOUT = {
@@ -11,14 +11,17 @@ TO_LAYOUT = {
     "BSH": lambda tensor: tensor.transpose(1, 2).flatten(2),
 }
 DEFAULTS = {"query_lengths": None, "kv_lengths": None, "heads": 4, "kv_heads": 2, "scale": 0.25, "layout": "BNSD"}
+PAGED = {"tokens": 16, "block_size": 16, "block_table": torch.zeros(3, 1).int(), "kv_lengths": [4]}
 
 
-def run(bench, rows=6, dtype=torch.float16, size=16, **options):
-    options = DEFAULTS | options
+def run(bench, rows=6, dtype=torch.float16, size=16, tokens=9, **options):
+    options = {
+        name: bench.upload(each) if torch.is_tensor(each) else each for name, each in (DEFAULTS | options).items()
+    }
     torch.manual_seed(0)
-    tensors = [torch.randn(3, heads, length, size).to(dtype) for heads, length in ((4, rows), (2, 9), (2, 9))]
+    tensors = [torch.randn(3, heads, length, size).to(dtype) for heads, length in ((4, rows), (2, tokens), (2, tokens))]
     views = [bench.upload(TO_LAYOUT.get(options["layout"], torch.clone)(each)) for each in (*tensors, tensors[0])]
-    attention(*views, **options).run(bench.memory)
+    attention(*views, Options(**options)).run(bench.memory)
     return tensors, bench.memory.tensor(views[3])
 
 
@@ -58,9 +61,28 @@ def test_empty_kv_gives_zeros(bench):
         ({"heads": 2}, "does not hold 2 heads"),
         ({"dtype": torch.float32}, "not float16 or bfloat16"),
         ({"size": 24}, "no multiple of 16"),
-        ({"layout": "TND"}, "layout TND is not modelled"),
+        ({"layout": "NTD"}, "layout NTD is not modelled"),
+        ({"sparse_mode": 3}, "needs a mask"),
+        ({"sparse_mode": 4}, "sparse mode 4 is not modelled"),
+        ({"sparse_mode": 3, "mask": torch.ones(9, 9).bool()}, "a mask of 2048 by 2048"),
+        ({"sparse_mode": 3, "mask": torch.ones(2048, 2048).bool().tril()}, "ones above the diagonal"),
+        ({"mask": torch.ones(3, 1, 6, 8).bool()}, "does not cover"),
+        ({"mask": torch.ones(3, 1, 6, 9)}, "cannot be torch.float32"),
+        ({"mask": torch.ones(3, 1, 6, 9).bool(), "next_tokens": 0}, "next_tokens are not modelled"),
+        ({**PAGED, "kv_lengths": None}, "needs KV lengths"),
+        ({**PAGED, "kv_lengths": [17]}, "not in 0..16"),
+        ({**PAGED, "block_size": 32}, "the cache's is 16"),
+        ({**PAGED, "block_table": torch.zeros(3, 1).long()}, "must be int32"),
+        ({**PAGED, "block_table": torch.full((3, 1), 3).int()}, "not all in the cache"),
     ],
 )
 def test_refused_arguments(bench, options, reason):
     with pytest.raises(DeviceError, match=reason):
         run(bench, **options)
+
+
+@pytest.mark.parametrize(("lengths", "reason"), [(None, "TND needs"), ([4, 2], "running totals"), ([4, 7], "up to 6")])
+def test_tnd_takes_only_running_totals(bench, lengths, reason):
+    view = bench.upload(torch.zeros(6, 1, 16).half())
+    with pytest.raises(DeviceError, match=reason):
+        attention(view, view, view, view, Options(layout="TND", query_lengths=[3, 6], kv_lengths=lengths))

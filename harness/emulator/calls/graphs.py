@@ -42,6 +42,7 @@ def replay(caller: Caller, graph: Graph, stream: Stream) -> None:
 
 @serves("aclmdlRIDestroy")
 def destroy_graph(caller: Caller, graph: Graph) -> None:
+    caller.host.destroy_graph(graph)
     caller.process.handles.forget(graph)
 
 

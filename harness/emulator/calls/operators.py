@@ -1,13 +1,14 @@
 """aclnn operators. Each is a pair of calls: one prepares a kernel, and the other launches it."""
 
 from collections.abc import Callable
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
 import torch
 
-from npu_cts.reference.device import kernels
-from npu_cts.reference.device.attention import attention
+from npu_cts.reference.device import kernels, random_numbers
+from npu_cts.reference.device.attention import Options, attention
 from npu_cts.reference.device.errors import Code, DeviceError, require
 from npu_cts.reference.device.memory import TensorView
 from npu_cts.reference.device.tasks import Kernel, Stream
@@ -26,26 +27,13 @@ def acl_dtype(code: int) -> torch.dtype:
     return dtype
 
 
-def _generator(seed: int, offset: int) -> torch.Generator:
-    """The same seed and offset give the same numbers, though not a card's."""
-    return torch.Generator().manual_seed(hash((seed, offset)))
-
-
-def _normal_from(self: torch.Tensor, mean: float, std: float, seed: int, offset: int) -> torch.Tensor:
-    return torch.empty(self.shape).normal_(mean, std, generator=_generator(seed, offset))
-
-
-def _uniform_from(self: torch.Tensor, low: float, high: float, seed: int, offset: int) -> torch.Tensor:
-    return torch.empty_like(self).uniform_(low, high, generator=_generator(seed, offset))
-
-
 def _sum_as(self: torch.Tensor, dim: list[int] | None, keepdim: bool, dtype: int) -> torch.Tensor:
     return self.sum(dim, keepdim, dtype=acl_dtype(dtype))
 
 
 _OWN_FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
-    "normal_from": _normal_from,
-    "uniform_from": _uniform_from,
+    "normal": random_numbers.normal,
+    "uniform": random_numbers.uniform,
     "sum_as": _sum_as,
 }
 
@@ -53,12 +41,10 @@ _OWN_FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
 def _attention(
     query: TensorView, key: list[TensorView], value: list[TensorView], out: TensorView, **options: Any
 ) -> Kernel:
-    modelled = {
-        name: options.pop(name) for name in ["query_lengths", "kv_lengths", "heads", "kv_heads", "scale", "layout"]
-    }
+    modelled = Options(**{each.name: options.pop(each.name) for each in fields(Options)})
     used = [name for name, given in options.items() if given] + ["a list of keys"] * (len(key) != 1)
     require(not used, f"attention with {', '.join(used)} is not emulated", Code.NOT_MODELLED)
-    return attention(query, key[0], value[0], out, **modelled)
+    return attention(query, key[0], value[0], out, modelled)
 
 
 def _prepare(name: str, workspace_bytes: int, caller: Caller, /, **arguments: Any) -> tuple[int, Kernel]:

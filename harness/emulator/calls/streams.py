@@ -1,10 +1,14 @@
 """Streams, events and flags."""
 
-from npu_cts.reference.device.errors import Code, require
+from dataclasses import dataclass
+
+from npu_cts.reference.device.errors import Code, DeviceError, require
 from npu_cts.reference.device.host import Event
+from npu_cts.reference.device.memory import Span
 from npu_cts.reference.device.tasks import FLAG_BYTES, Comparison, Stream, ValueWait, ValueWrite
 
 from ..clients import Caller, serves
+from .memory import allocate
 
 _EXTERNAL_EVENT, _INTERPROCESS_EVENT = 0x20, 0x40
 
@@ -12,6 +16,11 @@ _EXTERNAL_EVENT, _INTERPROCESS_EVENT = 0x20, 0x40
 @serves("aclrtCreateStream", "aclrtCreateStreamWithConfig")
 def create_stream(caller: Caller) -> Stream:
     return caller.host.create_stream(caller.device)
+
+
+@serves("aclrtGetStreamAvailableNum")
+def available_streams(caller: Caller) -> int:
+    return caller.host.available_streams(caller.device)
 
 
 @serves("aclrtDestroyStream")
@@ -36,26 +45,49 @@ def synchronize_stream(caller: Caller, stream: Stream) -> None:
     caller.host.synchronize_stream(stream)
 
 
+@dataclass(eq=False)
+class _ExternalEvent:
+    """What torch_npu asks for where there are no value waits: a flag that a record sets and a reset clears."""
+
+    flag: int
+
+
 @serves("aclrtCreateEventWithFlag", "aclrtCreateEventExWithFlag")
-def create_event(caller: Caller, flags: int) -> Event:
-    ordinary = not flags & (_EXTERNAL_EVENT | _INTERPROCESS_EVENT)
-    require(ordinary, f"events with flags {flags:#x} are not emulated", Code.NOT_MODELLED)
-    return Event()
+def create_event(caller: Caller, flags: int) -> Event | _ExternalEvent:
+    require(not flags & _INTERPROCESS_EVENT, f"events with flags {flags:#x} are not emulated", Code.NOT_MODELLED)
+    if not flags & _EXTERNAL_EVENT:
+        return Event()
+    flag = allocate(caller, FLAG_BYTES)
+    caller.memory.fill(Span(flag, FLAG_BYTES), 0)
+    return _ExternalEvent(flag)
 
 
 @serves("aclrtDestroyEvent")
-def destroy_event(caller: Caller, event: Event) -> None:
+def destroy_event(caller: Caller, event: Event | _ExternalEvent) -> None:
     caller.process.handles.forget(event)
 
 
 @serves("aclrtRecordEvent")
-def record_event(caller: Caller, event: Event, stream: Stream) -> None:
-    caller.host.record(event, stream)
+def record_event(caller: Caller, event: Event | _ExternalEvent, stream: Stream) -> None:
+    if isinstance(event, Event):
+        caller.host.record(event, stream)
+    else:
+        caller.host.launch(stream, ValueWrite(event.flag, 1))
+
+
+@serves("aclrtResetEvent")
+def reset_event(caller: Caller, event: Event | _ExternalEvent, stream: Stream) -> None:
+    if isinstance(event, Event):
+        raise DeviceError(Code.NOT_MODELLED, "resetting an ordinary event is not emulated")
+    caller.host.launch(stream, ValueWrite(event.flag, 0))
 
 
 @serves("aclrtStreamWaitEvent")
-def wait_event(caller: Caller, stream: Stream, event: Event) -> None:
-    caller.host.wait_event(stream, event)
+def wait_event(caller: Caller, stream: Stream, event: Event | _ExternalEvent) -> None:
+    if isinstance(event, Event):
+        caller.host.wait_event(stream, event)
+    else:
+        caller.host.launch(stream, ValueWait(event.flag, 1))
 
 
 @serves("aclrtQueryEventStatus")
