@@ -53,10 +53,14 @@ class Work(Protocol):
 
 
 class Group(Protocol):
-    """A process group over every rank, with the stream getters of its HCCL backend."""
+    """A process group, with the stream getters of its HCCL backend. A peer is a rank within the group."""
 
     def get_coll_stream_id(self, device: torch.device) -> int: ...
     def get_p2p_stream_id(self, device: torch.device, peer: int, is_batched: int) -> int: ...
+    def get_stream_id(self, p2p: bool = False, peer: int = -1) -> int:
+        """The backend's _get_stream_id."""
+
+    def abort_hccl_comm(self) -> None: ...
     def all_reduce(self, tensor: Any, async_op: bool = False) -> Work | None: ...
     def send(self, tensor: Any, peer: int) -> None: ...
     def recv(self, tensor: Any, peer: int) -> None: ...
@@ -93,6 +97,7 @@ class Runtime(Protocol):
     def synchronize(self, device: int | None = None) -> None: ...
 
     def Stream(self, device: int | None = None, priority: int = 0) -> _Stream: ...
+    def SyncLaunchStream(self) -> _Stream: ...
     def Event(self, enable_timing: bool = False) -> _Event: ...
     def ExternalEvent(self) -> _ExternalEvent: ...
     def current_stream(self, device: int | None = None) -> _Stream: ...
@@ -102,6 +107,17 @@ class Runtime(Protocol):
 
     def stream_with_id(self, stream_id: int) -> _Stream:
         """The current device's stream of that id."""
+
+    def available_streams(self) -> int:
+        """CANN's aclrtGetStreamAvailableNum, for the current device."""
+
+    def manual_seed(self, seed: int) -> None: ...
+    def mem_get_info(self) -> tuple[int, int]: ...
+    def memory_snapshot(self) -> list[dict[str, Any]]:
+        """Each segment has at least `is_expandable` and `blocks`, and each block `address`, `size` and `state`."""
+
+    def set_allocator_settings(self, text: str) -> None:
+        """torch.npu.memory._set_allocator_settings."""
 
     def memory_stats(self, device: int | None = None) -> Mapping[str, int]: ...
     def host_memory_stats(self) -> Mapping[str, int]: ...
@@ -113,6 +129,12 @@ class Runtime(Protocol):
     @property
     def graph(self) -> Callable[..., AbstractContextManager[Any]]: ...
     def graph_pool_handle(self) -> Any: ...
+    def update_stream_of(self, graph: Any) -> _Stream:
+        """The stream that the graph's updates go through."""
+
+    def npu_fused_infer_attention_score(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **keywords: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]: ...
     def npu_fused_infer_attention_score_v2(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **keywords: Any
     ) -> tuple[torch.Tensor, torch.Tensor]: ...
@@ -129,10 +151,24 @@ class Runtime(Protocol):
         """`model` through the graph tree, for inference, with no compiler. It returns `outputs` values."""
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """torch.compile with dynamic shapes, the ascendc backend and graph trees."""
+        """torch.compile with dynamic shapes, the ascendc backend and graph trees, for inference."""
+
+    def compile_npugraphs(
+        self, function: Callable[..., torch.Tensor], dynamic: bool = False
+    ) -> Callable[..., torch.Tensor]:
+        """torch.compile with the npugraphs backend, for a function that returns one tensor. It can train."""
+
+    def reset_compiler(self) -> None:
+        """torch._dynamo.reset."""
+
+    def rerecord_limit(self, limit: int) -> AbstractContextManager[Any]:
+        """While it lasts, the tree's limit on re-recording is on, and has this value."""
 
     def mark_step_begin(self) -> None:
         """torch.compiler.npugraph_mark_step_begin."""
 
-    def new_group(self) -> Group:
-        """A group that has run nothing yet. Every rank must call this."""
+    def new_group(self, ranks: Sequence[int] | None = None, buffer_name: str | None = None) -> Group:
+        """A group that has run nothing yet, by default of every rank. Each of its ranks must call this.
+
+        A process's first call waits for every rank's first. `buffer_name` is HCCL's `hccl_buffer_name`.
+        """

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from npu_cts.reference.device.config import MachineConfig
 from npu_cts.reference.device.findings import Finding
 
+from ..faults import Fault
 from ..runtime import Model, Runtime
 from ..stack import Stack
 from ..targets import Target
@@ -27,6 +28,9 @@ class Placement:
     machine: MachineConfig
     shared_folder: Path
     """The same for all ranks of a case."""
+    dialect: str | None = None
+    """The reference's. By name, as a fault imports the enum again."""
+    fault: Fault | None = None
 
 
 class Backend(Protocol):
@@ -47,8 +51,10 @@ def module_for(target: Target) -> Any:
 def carrying(plan: Any, model: Model) -> Model:
     """`model` with an update plan where the tree looks for one."""
 
+    from npu_cts.reference.runtime.graphs import update_plan  # It needs torch, and this module must not.
+
     def planned(inputs: list[Any]) -> Sequence[Any]:
         return model(inputs)
 
-    vars(planned)["_torch_npu_aclgraph_update_plan"] = plan
+    setattr(planned, update_plan.ATTRIBUTE, plan)
     return planned

@@ -1,24 +1,24 @@
 """The reference runtime in the shape of torch.npu. The ranks are threads, and share one machine."""
 
+import contextlib
 import importlib
-import itertools
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from npu_cts.reference.device.collectives import Communicator
+from npu_cts.reference.device.config import CHIPS
 from npu_cts.reference.device.findings import Finding
 from npu_cts.reference.device.host import Host
 from npu_cts.reference.device.machine import Machine
-from npu_cts.reference.runtime import events, streams, tensors
-from npu_cts.reference.runtime.alloc_conf import Dialect
-from npu_cts.reference.runtime.attention import attention_v2
+from npu_cts.reference.runtime import attention, events, streams, tensors
+from npu_cts.reference.runtime.alloc_conf import Dialect, keys_of
 from npu_cts.reference.runtime.core import Core
-from npu_cts.reference.runtime.graphs import capture
-from npu_cts.reference.runtime.graphs.compiler import compile_function
+from npu_cts.reference.runtime.graphs import capture, inductor, npugraphs
 from npu_cts.reference.runtime.graphs.tree import Forest
 from npu_cts.reference.runtime.process_groups import ProcessGroup
 
@@ -41,7 +41,7 @@ class ReferenceRuntime:
         self.world_size = world_size
         self._core = core
         self._rendezvous = rendezvous
-        self._group_numbers = itertools.count()
+        self._groups_made: Counter[tuple[int, ...]] = Counter()
 
         # A class for each rank, so that watching one rank's graphs does not see another's.
         class NPUGraph(capture.NPUGraph):
@@ -51,7 +51,9 @@ class ReferenceRuntime:
         self.NPUGraph = NPUGraph
         self.graph = capture.capturing
         self.graph_pool_handle = capture.graph_pool_handle
-        self.npu_fused_infer_attention_score_v2 = partial(attention_v2, core)
+        self.npu_fused_infer_attention_score_v2 = partial(attention.fused_attention, attention.V2, core)
+        self.npu_fused_infer_attention_score = partial(attention.fused_attention, attention.V1, core)
+        self.set_allocator_settings = core.set_allocator_settings
         self.to_device = partial(tensors.to_device, core)
         self.empty_cache = core.empty_cache
         self.forget_graphs()
@@ -84,6 +86,9 @@ class ReferenceRuntime:
     def Stream(self, device: int | None = None, priority: int = 0) -> streams.Stream:
         return self._core.streams.draw_by_priority(priority, device)
 
+    def SyncLaunchStream(self) -> streams.Stream:
+        return self._core.streams.draw(streams.Pool.SYNC_LAUNCH)
+
     def Event(self, enable_timing: bool = False) -> events.Event:
         return events.Event(self._core.streams, enable_timing)
 
@@ -105,6 +110,20 @@ class ReferenceRuntime:
     def stream_with_id(self, stream_id: int) -> streams.Stream:
         return streams.Stream(self._core.streams, self.current_device(), stream_id)
 
+    def available_streams(self) -> int:
+        self._core.finalizers.run_postponed()
+        return self._core.host.available_streams(self.current_device())
+
+    def manual_seed(self, seed: int) -> None:
+        self._core.generator(self.current_device()).manual_seed(seed)
+
+    def mem_get_info(self) -> tuple[int, int]:
+        host = self._core.host
+        return host.memory.available(host.card(self.current_device())), host.memory.card_bytes
+
+    def memory_snapshot(self) -> list[dict[str, Any]]:
+        return self._core.allocator().snapshot()
+
     def memory_stats(self, device: int | None = None) -> Mapping[str, int]:
         return self._core.allocator(device).statistics()
 
@@ -113,6 +132,9 @@ class ReferenceRuntime:
 
     def host_empty_cache(self) -> None:
         self._core.pinned_allocator().empty_cache()
+
+    def update_stream_of(self, graph: capture.NPUGraph) -> streams.Stream:
+        return graph.update_stream
 
     def graphify(
         self,
@@ -126,14 +148,33 @@ class ReferenceRuntime:
         return self._forest.graphify(carrying(plan, model), static_inputs, mutated_inputs)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return compile_function(self._forest, function)
+        return inductor.compile_function(self._forest, function)
+
+    def compile_npugraphs(
+        self, function: Callable[..., torch.Tensor], dynamic: bool = False
+    ) -> Callable[..., torch.Tensor]:
+        # Dynamic or not, each shape needs a graph of its own.
+        return npugraphs.compile_function(self._forest, function)
+
+    def reset_compiler(self) -> None:
+        self.forget_graphs()
+
+    @contextlib.contextmanager
+    def rerecord_limit(self, limit: int) -> Iterator[None]:
+        before, self._forest.rerecord_limit = self._forest.rerecord_limit, limit
+        try:
+            yield
+        finally:
+            self._forest.rerecord_limit = before
 
     def mark_step_begin(self) -> None:
         self._forest.mark_step_begin()
 
-    def new_group(self) -> ProcessGroup:
-        name = f"group {next(self._group_numbers)}"
-        return ProcessGroup(self._core, self._rendezvous, name, self.rank, self.world_size)
+    def new_group(self, ranks: Sequence[int] | None = None, buffer_name: str | None = None) -> ProcessGroup:
+        members = tuple(range(self.world_size) if ranks is None else sorted(ranks))
+        self._groups_made[members] += 1
+        name, rank = (members, self._groups_made[members]), members.index(self.rank)
+        return ProcessGroup(self._core, self._rendezvous, name, rank, len(members), buffer_name)
 
 
 def lone_runtime(environment: Mapping[str, str], dialect: Dialect) -> ReferenceRuntime:
@@ -146,8 +187,9 @@ class Backend:
         self._machine = Machine(placement.machine)
         cards = visible_cards(os.environ.get(VISIBLE_VARIABLE), placement.machine.cards)
         rendezvous: dict[Hashable, Communicator] = {}
+        self._dialect = Dialect(placement.dialect or DIALECT)
         self._cores = [
-            Core(Host(self._machine, f"rank {rank}", cards), os.environ, DIALECT) for rank in placement.ranks
+            Core(Host(self._machine, f"rank {rank}", cards), os.environ, self._dialect) for rank in placement.ranks
         ]
         self._runtimes = [
             ReferenceRuntime(core, rank, placement.world_size, rendezvous) for rank, core in enumerate(self._cores)
@@ -169,4 +211,6 @@ class Backend:
         return self._machine.take_findings()
 
     def probe(self) -> Stack:
-        return Stack(torch.__version__, None, self._runtimes[0].device_count(), frozenset(FEATURES), DIALECT)
+        cards, keys = self._runtimes[0].device_count(), frozenset(keys_of(self._dialect))
+        config, features = self._machine.config, frozenset(FEATURES)
+        return Stack(torch.__version__, None, cards, features, self._dialect, keys, CHIPS[config.chip], config.padding)

@@ -1,12 +1,13 @@
 """The installed torch_npu as a Runtime. Nothing here depends on whether the CANN beneath it is real."""
 
+import contextlib
 import ctypes
 import importlib
 import importlib.util
 import mmap
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ import torch.distributed as dist
 import torch_npu
 
 from npu_cts.reference.device.findings import Finding
-from npu_cts.reference.runtime.alloc_conf import Dialect
+from npu_cts.reference.runtime.alloc_conf import Dialect, keys_of
 
 from ..emulator.shim import MARKER_SYMBOL
+from ..emulator.signatures import VALUE_WAIT_CALLS
 from ..errors import SetupError
 from ..runtime import Model, Runtime
 from ..stack import Stack
@@ -29,6 +31,7 @@ _COMPILER = "ascendc"
 _FROM_TORCH_NPU = """
     device_count current_device set_device synchronize Stream Event ExternalEvent current_stream default_stream
     set_stream stream memory_stats host_memory_stats empty_cache host_empty_cache NPUGraph graph graph_pool_handle
+    SyncLaunchStream manual_seed mem_get_info memory_snapshot
 """.split()
 
 
@@ -36,10 +39,29 @@ def preload() -> None:
     importlib.import_module(_TREE)
 
 
+def _cann() -> ctypes.CDLL:
+    return ctypes.CDLL("libascendcl.so")
+
+
+def _chip_and_padding() -> tuple[str, int]:
+    """From the 950 and CANN 9.1 on, kernels stay inside their tensors."""
+    name_of_chip = _cann().aclrtGetSocName
+    name_of_chip.restype = ctypes.c_char_p
+    chip = (name_of_chip() or b"unknown").decode()
+    exact = chip.startswith("Ascend950") and torch_npu.npu.utils._is_gte_cann_version("9.1.0", "CANN")
+    return chip, 0 if exact else 32
+
+
+def _choose_compiler() -> None:
+    # The first recording loads an inductor backend. After the default one, compile() cannot switch.
+    os.environ.setdefault("TORCHINDUCTOR_NPU_BACKEND", _COMPILER)
+
+
 class TorchNpuGroup:
     def __init__(self, group: Any) -> None:
         self.group = group
         self._backend = group._get_backend(torch.device("npu"))
+        self._aborts = 0
 
     def get_coll_stream_id(self, device: torch.device) -> int:
         return int(self._backend.get_coll_stream_id(device))
@@ -47,14 +69,26 @@ class TorchNpuGroup:
     def get_p2p_stream_id(self, device: torch.device, peer: int, is_batched: int) -> int:
         return int(self._backend.get_p2p_stream_id(device, peer, is_batched))
 
+    def get_stream_id(self, p2p: bool = False, peer: int = -1) -> int:
+        return int(self._backend._get_stream_id(p2p, peer))
+
+    def abort_hccl_comm(self) -> None:
+        # As reinit_process_group does. A rank that went on too early would read the old communicator's root.
+        self._backend._delete_tcpstore_key()
+        self._backend.abort_hccl_comm("a conformance case asked for it")
+        self._aborts += 1
+        store = dist.distributed_c10d._get_process_group_store(self.group)
+        store.set(f"abort {self._aborts} of {self.group.rank()}", "done")
+        store.wait([f"abort {self._aborts} of {rank}" for rank in range(self.group.size())])
+
     def all_reduce(self, tensor: torch.Tensor, async_op: bool = False) -> Any:
         return dist.all_reduce(tensor, group=self.group, async_op=async_op)
 
     def send(self, tensor: torch.Tensor, peer: int) -> None:
-        dist.send(tensor, peer, group=self.group)
+        dist.send(tensor, dist.get_global_rank(self.group, peer), group=self.group)
 
     def recv(self, tensor: torch.Tensor, peer: int) -> None:
-        dist.recv(tensor, peer, group=self.group)
+        dist.recv(tensor, dist.get_global_rank(self.group, peer), group=self.group)
 
 
 class TorchNpuRuntime:
@@ -69,7 +103,7 @@ class TorchNpuRuntime:
         # Looked up on use, so that a release that lacks one fails only the cases that need it.
         if name in _FROM_TORCH_NPU:
             return getattr(torch_npu.npu, name)
-        if name == "npu_fused_infer_attention_score_v2":
+        if name in ("npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2"):
             return getattr(torch_npu, name)
         raise AttributeError(f"a Runtime has no {name!r}")
 
@@ -92,6 +126,19 @@ class TorchNpuRuntime:
             stream_id=stream_id, device_index=current.device_index, device_type=current.device_type
         )
 
+    def available_streams(self) -> int:
+        torch_npu.npu.synchronize()  # CANN answers for the device of the calling thread's context.
+        count = ctypes.c_uint32()
+        if status := _cann().aclrtGetStreamAvailableNum(ctypes.byref(count)):
+            raise RuntimeError(f"aclrtGetStreamAvailableNum failed with {status}")
+        return count.value
+
+    def set_allocator_settings(self, text: str) -> None:
+        torch_npu.npu.memory._set_allocator_settings(text)
+
+    def update_stream_of(self, graph: Any) -> Any:
+        return graph.graph_dispatch_mode.update_stream
+
     def graphify(
         self,
         model: Model,
@@ -101,8 +148,7 @@ class TorchNpuRuntime:
         static_inputs: Sequence[int] = (),
         mutated_inputs: Sequence[int] = (),
     ) -> Model:
-        # The first recording loads an inductor backend. After the default one, compile() cannot switch.
-        os.environ.setdefault("TORCHINDUCTOR_NPU_BACKEND", _COMPILER)
+        _choose_compiler()
         graphed: Model | None = None
 
         def call(inputs: list[Any]) -> Sequence[Any]:
@@ -130,15 +176,40 @@ class TorchNpuRuntime:
         options: dict[str, Any] = {"npu_backend": _COMPILER, "triton.cudagraphs": True}
         return torch.no_grad()(torch.compile(function, dynamic=True, fullgraph=True, options=options))
 
+    def compile_npugraphs(
+        self, function: Callable[..., torch.Tensor], dynamic: bool = False
+    ) -> Callable[..., torch.Tensor]:
+        _choose_compiler()
+        self._has_compiled = True
+        return torch.compile(function, backend="npugraphs", dynamic=dynamic, fullgraph=True)
+
+    def reset_compiler(self) -> None:
+        torch._dynamo.reset()
+
+    @contextlib.contextmanager
+    def rerecord_limit(self, limit: int) -> Iterator[None]:
+        from torch._dynamo import config as dynamo
+        from torch._inductor import config as inductor
+
+        # The tree has no limit while modules are inlined.
+        setting = {"triton.cudagraph_unexpected_rerecord_limit": limit}
+        with dynamo.patch(inline_inbuilt_nn_modules=False), inductor.patch(setting):
+            yield
+
     def mark_step_begin(self) -> None:
         torch.compiler.npugraph_mark_step_begin()  # type: ignore[attr-defined]
 
-    def new_group(self) -> TorchNpuGroup:
+    def new_group(self, ranks: Sequence[int] | None = None, buffer_name: str | None = None) -> TorchNpuGroup:
         if not dist.is_initialized():
             # A file needs no port.
             store = dist.FileStore(str(self._store), -1)  # type: ignore[attr-defined]
             dist.init_process_group("hccl", store=store, rank=self.rank, world_size=self.world_size)
-        self._groups.append(TorchNpuGroup(dist.new_group(backend="hccl")))
+        options = None
+        if buffer_name is not None:
+            options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+            options.hccl_config = {"hccl_buffer_name": buffer_name}
+        group = dist.new_group(ranks, backend="hccl", pg_options=options, use_local_synchronization=ranks is not None)
+        self._groups.append(TorchNpuGroup(group))
         return self._groups[-1]
 
     def forget_graphs_and_groups(self) -> None:
@@ -153,7 +224,7 @@ class TorchNpuRuntime:
 
 class Backend:
     def __init__(self, placement: Placement) -> None:
-        emulated = hasattr(ctypes.CDLL("libascendcl.so"), MARKER_SYMBOL)
+        emulated = hasattr(_cann(), MARKER_SYMBOL)
         if emulated != (placement.target is Target.EMULATED):
             loaded = "the emulator's CANN" if emulated else "a real CANN"
             raise SetupError(f"the target is {placement.target.value}, but torch_npu has loaded {loaded}")
@@ -186,10 +257,16 @@ class Backend:
             "pinned-background-threads": library.find(b"pinned_use_background_threads") >= 0,
             "tree-logs": "NPUGRAPH-TREE" in tree,
             "update-plan": "aclgraph_update_plan" in tree,
+            "value-wait": all(hasattr(_cann(), name) for name in VALUE_WAIT_CALLS),
         }
+        # Recording imports an inductor backend, and of those only ascendc does without Triton.
+        present["graph-tree"] = present["ascendc-backend"] or importlib.util.find_spec("triton") is not None
+        features = frozenset(name for name, found in present.items() if found)
+        keys = frozenset(key for key in keys_of(Dialect.C10_EXTENDED) if library.find(key.encode()) >= 0)
         if library.find(b"Unrecognized CachingAllocator option") >= 0:
             dialect = Dialect.LEGACY
         else:
-            dialect = Dialect.C10_EXTENDED if library.find(b"large_segment_size_mb") >= 0 else Dialect.C10
-        features = frozenset(name for name, found in present.items() if found)
-        return Stack(torch.__version__, torch_npu.__version__, torch_npu.npu.device_count(), features, dialect)
+            c10 = [each for each in Dialect if each is not Dialect.LEGACY]
+            dialect = min(c10, key=lambda each: len(keys.symmetric_difference(keys_of(each))))
+        cards = torch_npu.npu.device_count()
+        return Stack(torch.__version__, torch_npu.__version__, cards, features, dialect, keys, *_chip_and_padding())

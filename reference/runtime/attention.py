@@ -1,56 +1,75 @@
-"""npu_fused_infer_attention_score_v2, the operator whose lengths a graph can update."""
+"""npu_fused_infer_attention_score and its v2, the operators whose lengths a graph can update."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-from ..device.attention import attention
+from ..device.attention import Options, attention
+from ..device.memory import TensorView
 from ..device.tasks import Kernel
 from .core import Core
 from .graphs.updatable import UpdatableCall
 from .tensors import DeviceTensor
 
-NAME = "npu_fused_infer_attention_score_v2"
-_DEFAULTS = {
-    "actual_seq_qlen": None,
-    "actual_seq_kvlen": None,
-    "num_query_heads": 1,
-    "num_key_value_heads": 0,
-    "softmax_scale": 1.0,
-    "input_layout": "BSH",
+
+@dataclass
+class Operator:
+    name: str
+    lengths: dict[str, str]
+    """The keywords that a graph's update is meant for, and the kernel's option behind each."""
+    others: dict[str, str]
+
+
+_IN_BOTH = {
+    "atten_mask": "mask",
+    "block_size": "block_size",
+    "block_table": "block_table",
+    "input_layout": "layout",
+    "num_key_value_heads": "kv_heads",
+    "sparse_mode": "sparse_mode",
 }
+V1 = Operator(
+    "npu_fused_infer_attention_score",
+    {"actual_seq_lengths": "query_lengths", "actual_seq_lengths_kv": "kv_lengths"},
+    {"num_heads": "heads", "scale": "scale", **_IN_BOTH},
+)
+V2 = Operator(
+    "npu_fused_infer_attention_score_v2",
+    {"actual_seq_qlen": "query_lengths", "actual_seq_kvlen": "kv_lengths"},
+    {"num_query_heads": "heads", "softmax_scale": "scale", **_IN_BOTH},
+)
 
 
-def attention_v2(
-    core: Core, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **keywords: Any
+def fused_attention(
+    operator: Operator, core: Core, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **keywords: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The second output is the log-sum-exp, which is empty as it is not asked for."""
-    if unknown := keywords.keys() - _DEFAULTS.keys():
-        raise NotImplementedError(f"the reference runtime does not implement {NAME} with {sorted(unknown)}")
-    outputs = query.new_empty(query.shape), query.new_empty(0, dtype=torch.float32)
+    options = operator.lengths | operator.others
+    if unknown := [name for name in keywords if name not in options]:
+        raise NotImplementedError(f"the reference runtime does not implement {operator.name} with {unknown}")
+    output = query.new_empty(query.shape)
+    # Views, so that a graph's record of this call keeps no tensor alive.
+    views: tuple[TensorView, TensorView, TensorView, TensorView] = _as_views((query, key, value, output))
+    keywords = _as_views(keywords)
 
     def build(current: Mapping[str, Any]) -> Kernel:
-        options = {**_DEFAULTS, **current}
-        return attention(
-            *views,
-            query_lengths=options["actual_seq_qlen"],
-            kv_lengths=options["actual_seq_kvlen"],
-            heads=options["num_query_heads"],
-            kv_heads=options["num_key_value_heads"],
-            scale=options["softmax_scale"],
-            layout=options["input_layout"],
-        )
+        settings = Options(**{options[name]: _as_views(setting) for name, setting in current.items()})
+        return attention(*views, settings)
 
-    # Views, so that a graph's record of this call keeps no tensor alive. There are none while tracing.
-    views = [each.kernel_view() for each in (query, key, value, outputs[0]) if isinstance(each, DeviceTensor)]
     # Like torch's dispatcher, forget a keyword that was given its default.
-    given = {name: setting for name, setting in keywords.items() if setting != _DEFAULTS[name]}
-    call = UpdatableCall(NAME, ("actual_seq_qlen", "actual_seq_kvlen"), given, build)
+    given = {name: setting for name, setting in keywords.items() if setting != getattr(Options, options[name])}
+    call = UpdatableCall(operator.name, tuple(operator.lengths), given, build)
     if core.thread.interceptor is not None:
         core.thread.interceptor(call)
-    elif isinstance(query, DeviceTensor) and len(views) == 4:
-        core.streams.launch(build(given), query.backing.device)
+    elif all(isinstance(each, DeviceTensor) for each in (query, key, value)):
+        core.streams.launch(build(given), query.backing.device)  # type: ignore[attr-defined]
     else:
-        raise RuntimeError(f"{NAME} takes device tensors")
-    return outputs
+        raise RuntimeError(f"{operator.name} expected all tensors to be on the same device")
+    return output, query.new_empty(0, dtype=torch.float32)
+
+
+def _as_views(values: Any) -> Any:
+    return tree_map_only(DeviceTensor, DeviceTensor.kernel_view, values)

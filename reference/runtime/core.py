@@ -12,8 +12,9 @@ from . import alloc_conf
 from .allocators.device import DeviceAllocator
 from .allocators.pinned import PinnedAllocator
 from .finalizers import Finalizers
+from .generators import Generator
 from .options import Options
-from .streams import Stream, StreamRegistry
+from .streams import Pool, Stream, StreamRegistry
 
 if TYPE_CHECKING:
     from .graphs.updatable import Interceptor
@@ -34,6 +35,9 @@ class Core:
         self.finalizers = Finalizers()
         self.thread = _ThreadState()
         self._allocators: dict[int, DeviceAllocator] = {}
+        self._generators: dict[int, Generator] = {}
+        self.streams_by_buffer: dict[tuple[str, int], Stream] = {}
+        """Process groups that share an HCCL buffer on a device share its stream."""
 
     @property
     def is_initialised(self) -> bool:
@@ -47,10 +51,9 @@ class Core:
     def streams(self) -> StreamRegistry:
         return StreamRegistry(self.host, Options.from_environment(self.environment))
 
-    @cached_property
-    def update_stream(self) -> Stream:
-        """Every graph's updates go through this one stream."""
-        return self.streams.draw_by_priority()
+    def update_stream(self, device: int) -> Stream:
+        """The updates of all graphs on a device go through it. No user can draw it, and replay on it."""
+        return self.streams.draw(Pool.SECONDARY, device)
 
     @cached_property
     def capture_stream(self) -> Stream:
@@ -63,6 +66,15 @@ class Core:
         if device not in self._allocators:
             self._allocators.setdefault(device, DeviceAllocator(self.streams, device, self.settings))
         return self._allocators[device]
+
+    def set_allocator_settings(self, text: str) -> None:
+        """A refused text changes nothing."""
+        self.settings = alloc_conf.change(self.settings, text, self.dialect)
+        for allocator in self._allocators.values():
+            allocator.configure(self.settings)
+
+    def generator(self, device: int) -> Generator:
+        return self._generators.setdefault(device, Generator(self.streams, device))
 
     def pinned_allocator(self) -> PinnedAllocator:
         self.finalizers.run_postponed()

@@ -17,7 +17,7 @@ from .tensors import DeviceTensor
 
 Key = int | tuple[int, int]
 """A device for collectives, or two ranks, lower first, for the transfers between them."""
-NO_STREAM = -1
+NO_STREAM = NO_PEER = -1
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,22 @@ class Work:
 
 
 class ProcessGroup:
-    def __init__(self, core: Core, rendezvous: dict[Hashable, Communicator], name: str, rank: int, size: int) -> None:
+    def __init__(
+        self,
+        core: Core,
+        rendezvous: dict[Hashable, Communicator],
+        name: Hashable,
+        rank: int,
+        size: int,
+        buffer_name: str | None = None,
+    ) -> None:
         """The ranks of one group share `rendezvous` and `name`."""
         self.rank = rank
         self.size = size
         self._core = core
         self._rendezvous = rendezvous
         self._name = name
+        self._buffer_name = buffer_name
         self._members: dict[Key, Member] = {}
         # An entry is never replaced or removed, so an id that was given out stays true.
         self._streams: dict[Key, Stream] = {}
@@ -52,8 +61,20 @@ class ProcessGroup:
 
     def get_p2p_stream_id(self, device: torch.device, peer: int, is_batched: int) -> int:
         """NO_STREAM until there has been such a transfer."""
-        stream = self._streams.get(device.index if is_batched == 1 else self._p2p_key(device.index, peer))
-        return stream.stream_id if stream else NO_STREAM
+        return self._id_at(device.index if is_batched else self._p2p_key(device.index, peer))
+
+    def get_stream_id(self, p2p: bool = False, peer: int = NO_PEER) -> int:
+        """For the current device. NO_STREAM until there has been such a collective or transfer."""
+        device = self._core.streams.current_device()
+        key = self._p2p_key(device, peer) if p2p else device
+        if isinstance(key, tuple) and peer < 0:
+            raise RuntimeError(f"peer {peer}: expected value >= 0")
+        return self._id_at(key)
+
+    def abort_hccl_comm(self) -> None:
+        """The next collective makes a new communicator, and runs on the stream that the old one had."""
+        self._members.clear()
+        self._name = self._name, "after an abort"
 
     def all_reduce(self, tensor: DeviceTensor, async_op: bool = False) -> Work | None:
         work = self._issue(
@@ -66,6 +87,9 @@ class ProcessGroup:
 
     def recv(self, tensor: DeviceTensor, peer: int) -> None:
         self._transfer(tensor, peer, Member.receive)
+
+    def _id_at(self, key: Key) -> int:
+        return self._streams[key].stream_id if key in self._streams else NO_STREAM
 
     def _transfer(self, tensor: DeviceTensor, peer: int, make: Callable[[Member, TensorView, int], Task]) -> None:
         key = self._p2p_key(tensor.backing.device, peer)
@@ -81,8 +105,8 @@ class ProcessGroup:
         streams, device = self._core.streams, tensor.backing.device
         if key not in self._members:
             self._members[key] = self._connect(key)
-            # A stream is drawn even when asking for its id has already stored one, which then stays.
-            self._streams.setdefault(key, self._draw(device))
+        if key not in self._streams:
+            self._streams[key] = self._draw(device)
         stream = self._streams[key]
         stream.wait_stream(streams.current(device))
         with streams.using(stream):
@@ -97,5 +121,15 @@ class ProcessGroup:
         return communicator.join(self._core.host, rank, size)
 
     def _draw(self, device: int) -> Stream:
+        if self._buffer_name is None:
+            return self._draw_from_pool(device)
+        shared, key = self._core.streams_by_buffer, (self._buffer_name, device)
+        if key not in shared:
+            shared[key] = self._draw_from_pool(device)
+        return shared[key]
+
+    def _draw_from_pool(self, device: int) -> Stream:
         streams = self._core.streams
+        if streams.current(device).pool is Pool.SYNC_LAUNCH:
+            return streams.draw(Pool.SYNC_LAUNCH, device)
         return streams.draw(Pool.HIGH if streams.options.high_priority_collectives else Pool.NORMAL, device)

@@ -39,6 +39,10 @@ class Stream:
     def queue(self) -> tasks.Stream:
         return self.registry.queue_of(self)
 
+    @property
+    def pool(self) -> Pool:
+        return Pool(self.stream_id // self.registry.options.streams_per_pool)
+
     def query(self) -> bool:
         return self.registry.host.query_stream(self.queue)
 

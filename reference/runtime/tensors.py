@@ -10,7 +10,7 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ..device import kernels
+from ..device import kernels, random_numbers
 from ..device.memory import Span, TensorView
 from .core import Core
 from .storage import Storage
@@ -185,8 +185,23 @@ def _convert(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     return torch.empty(source.shape, dtype=kwargs.get("dtype") or source.dtype).copy_(source)
 
 
+def _fill_randomly(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if kwargs.get("generator") is not None:
+        raise NotImplementedError("the reference runtime has only the default generator")
+    target, *given = args
+    # Mean and deviation, or the two bounds.
+    parameters = [*given, *(0.0, 1.0)[len(given) :]]
+    core, device = target.backing.core, target.backing.device
+    function = random_numbers.normal if func is aten.normal_.default else random_numbers.uniform
+    arguments = (target.kernel_view(), *parameters, *core.generator(device).take())
+    core.streams.launch(kernels.operator(func.name(), function, arguments, {}, [target.kernel_view()]), device)
+    return target
+
+
 _SPECIAL_OPERATORS: dict[OpOverload, Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]] = {
     aten.copy_.default: _copy,
+    aten.normal_.default: _fill_randomly,
+    aten.uniform_.default: _fill_randomly,
     aten._to_copy.default: _convert,
     aten._local_scalar_dense.default: lambda func, args, kwargs: args[0].cpu().item(),
 }

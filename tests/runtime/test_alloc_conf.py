@@ -12,7 +12,7 @@ from npu_cts.reference.runtime.alloc_conf import AllocatorSettings, Dialect, fro
 
 # Settings as people typed them, and some on a boundary, with what two wheels did under emulation.
 RECORDED = [json.loads(line) for line in (Path(__file__).parents[1] / "data/alloc-conf.jsonl").read_text().splitlines()]
-LEGACY, C10, NEWEST = Dialect
+LEGACY, C10, _, NEWEST = Dialect
 
 
 def answer(text, dialect):

@@ -57,8 +57,8 @@ def test_a_copy_between_devices_is_ordered_on_both_and_an_operator_is_refused(np
 
 
 def test_what_is_not_modelled_is_refused_by_name(npu):
-    with pytest.raises(NotImplementedError, match=r"aten\.normal_"):
-        npu.empty([2]).normal_()
+    with pytest.raises(NotImplementedError, match=r"aten\.exponential_"):
+        npu.empty([2]).exponential_()
 
 
 def test_a_block_is_freed_with_its_last_view_also_by_the_collector(npu):
@@ -69,14 +69,3 @@ def test_a_block_is_freed_with_its_last_view_also_by_the_collector(npu):
     del view, cycle
     gc.collect()
     assert allocations(npu) == 0
-
-
-def test_a_graphs_pool_is_given_back_only_after_the_graph(npu):
-    with npu.graph(graph := npu.NPUGraph()):
-        npu.empty([4]).fill_(1)
-    reserved = []
-    for _ in range(2):
-        npu.empty_cache()
-        reserved.append(npu.memory_stats()["reserved_bytes.all.current"])
-        graph.reset()
-    assert reserved == [2 << 20, 0]

@@ -4,19 +4,18 @@ The text is gone through three times: for its keys, for PyTorch's values and for
 decides which of two mistakes is reported, and so whether the error is a ValueError or a RuntimeError.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 from typing import Any
 
 from . import values
-from .settings import MB, ROUNDUP_SLOTS, AllocatorSettings, reconcile, roundup_table
+from .settings import ROUNDUP_SLOTS, AllocatorSettings, reconcile, roundup_table
 
-_LARGE_SEGMENT, _ROUNDUP = "large_segment_size_mb", "roundup_power2_divisions"
+LARGE_SEGMENT, _ROUNDUP = "large_segment_size_mb", "roundup_power2_divisions"
 _SPLIT_KEYS = ("max_split_size_mb", "max_non_split_rounding_mb")
 _PYTORCH_FLAGS = ("expandable_segments", "pinned_use_background_threads")
 _PYTORCH_KEYS = (*_SPLIT_KEYS, *_PYTORCH_FLAGS, _ROUNDUP, "garbage_collection_threshold")
-_PINNED_LIMITS = ("pinned_max_round_threshold_mb", "pinned_max_cached_size_mb")
-_MAX_MB = (1 << 64) // MB - 1
+PINNED_LIMITS = ("pinned_max_round_threshold_mb", "pinned_max_cached_size_mb")
 
 
 def _fraction(key: str, token: str) -> float:
@@ -29,7 +28,10 @@ _NPU_VALUES: dict[str, Callable[[str, str], Any]] = {
     **values.NPU_VALUES,
     "per_process_memory_fraction": _fraction,
     "pinned_reserve_segment_size_mb": lambda key, token: values.leading_size(token),
+    "throw_on_npumalloc_oom": values.flag,
 }
+KEYS = frozenset({*_PYTORCH_KEYS, *_NPU_VALUES, LARGE_SEGMENT, *PINNED_LIMITS})
+"""Those of the newest release."""
 
 
 class _Tokens:
@@ -54,16 +56,18 @@ class _Tokens:
             index += 2
 
 
-def parse(text: str, extended: bool) -> AllocatorSettings:
+def parse(text: str, settings: AllocatorSettings, allowed: Set[str] | None, known: Set[str]) -> AllocatorSettings:
     tokens = _Tokens(text)
-    known = {*_PYTORCH_KEYS, *_NPU_VALUES, *((_LARGE_SEGMENT, *_PINNED_LIMITS) if extended else ())}
     for key, _ in tokens.entries():
         if key not in known:
             raise ValueError(f"Unrecognized key '{key}' in the allocator's settings")
+        if allowed and key not in allowed:
+            raise ValueError(f"unsupported setting: {key}")
 
-    settings = _large_segment_settings(tokens) if extended else AllocatorSettings()
+    if LARGE_SEGMENT in known:
+        settings = _with_large_segment(tokens, settings)
     for key, at in tokens.entries():
-        if key in (*_PYTORCH_KEYS, *_PINNED_LIMITS):
+        if key in (*_PYTORCH_KEYS, *PINNED_LIMITS):
             settings = replace(settings, **{key: _pytorch_value(key, tokens, at, settings)})
     for key, at in tokens.entries():
         if key in _NPU_VALUES:
@@ -71,13 +75,13 @@ def parse(text: str, extended: bool) -> AllocatorSettings:
     return reconcile(settings)
 
 
-def _large_segment_settings(tokens: _Tokens) -> AllocatorSettings:
+def _with_large_segment(tokens: _Tokens, settings: AllocatorSettings) -> AllocatorSettings:
     """This key is read first, wherever it stands: it is the lower bound of the split keys."""
-    size = AllocatorSettings.large_segment_size_mb
+    size = settings.large_segment_size_mb
     for index, token in enumerate(tokens.all):
-        if token == _LARGE_SEGMENT and (size := min(values.leading_size(tokens[index + 2]), _MAX_MB)) <= 10:
-            raise ValueError(f"{_LARGE_SEGMENT} must be > 10")
-    return AllocatorSettings(large_segment_size_mb=size, max_non_split_rounding_mb=size)
+        if token == LARGE_SEGMENT and (size := values.leading_size(tokens[index + 2])) <= 10:
+            raise ValueError(f"{LARGE_SEGMENT} must be > 10")
+    return replace(settings, large_segment_size_mb=size, max_non_split_rounding_mb=size)
 
 
 def _pytorch_value(key: str, tokens: _Tokens, at: int, settings: AllocatorSettings) -> Any:
@@ -86,12 +90,12 @@ def _pytorch_value(key: str, tokens: _Tokens, at: int, settings: AllocatorSettin
         if token not in ("True", "False"):
             raise ValueError(f"{key} takes 'True' or 'False', not '{token}'")
         return token == "True"
-    if key in _PINNED_LIMITS:
-        return min(values.leading_size(token), _MAX_MB)
+    if key in PINNED_LIMITS:
+        return values.leading_size(token)
     if key in _SPLIT_KEYS:
         if (size := values.leading_size(token)) < settings.large_segment_size_mb:
             raise ValueError(f"{key} too small: it must be at least {settings.large_segment_size_mb}")
-        return min(size, _MAX_MB)
+        return size
     if key != _ROUNDUP:
         if not 0 < (threshold := values.leading_real(token)) < 1:
             raise ValueError("garbage_collect_threshold must be between 0 and 1")

@@ -1,7 +1,7 @@
 """The legacy dialect. It checks every delimiter, and every refusal is a RuntimeError."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 from typing import Any
 
@@ -37,14 +37,16 @@ _VALUES: dict[str, Callable[[str, str], Any]] = {
     "max_split_size_mb": _split_limit,
     "pinned_use_background_threads": values.flag,
 }
+KEYS = frozenset({*_VALUES, _ROUNDUP})
 
 
-def parse(text: str) -> AllocatorSettings:
+def parse(text: str, settings: AllocatorSettings, allowed: Set[str] | None) -> AllocatorSettings:
     tokens = deque(values.tokenize(text, ignored=" "))
-    settings = AllocatorSettings()
     while tokens:
         key = tokens.popleft()
-        if key not in _VALUES and key != _ROUNDUP:
+        if allowed and key not in allowed:
+            raise RuntimeError(f"unsupported setting: {key}")
+        if key not in KEYS:
             raise RuntimeError(f"Unrecognized CachingAllocator option: {key}")
         token = _value_after_colon(tokens, key)
         if key != _ROUNDUP:

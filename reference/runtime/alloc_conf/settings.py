@@ -25,6 +25,8 @@ class AllocatorSettings:
     multi_stream_lazy_reclaim: bool = False
     per_process_memory_fraction: float = 1.0
     release_lock_on_npumalloc: bool = False
+    throw_on_npumalloc_oom: bool = False
+    """Accepted, but its effect is not modelled."""
     pinned_use_background_threads: bool = False
     pin_memory_expandable_segments: bool = False
     pinned_mem_register: bool = False

@@ -3,22 +3,22 @@
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ...device.errors import Code, DeviceError
 from ...device.graphs import Graph
-from ...device.memory import round_up
 from ..alloc_conf.settings import MB, AllocatorSettings
 from ..events import Event
 from ..streams import Stream, StreamRegistry
 from .segments import Block, Segment, State, best_fit, free_blocks
 from .sizing import Sizing
-from .statistics import Statistics
+from .statistics import GAINED, LOST, DeviceStatistics, snapshot
 
 _LAZY_RECLAIM_EVENTS = 512
-_COUNTERS = "allocation allocated_bytes active active_bytes requested_bytes segment reserved_bytes"
+_EXPANDABLE_ADDRESSES = 73_728 * MB
+"""More than a card holds, so that holes do not run a segment out of addresses."""
 
 
 class Shelf(NamedTuple):
@@ -36,8 +36,7 @@ class DeviceAllocator:
         self._device = device
         self._card = streams.host.card(device)
         self._memory = streams.host.memory
-        self._settings = settings
-        self._sizing = Sizing(settings)
+        self.configure(settings)
         fraction = settings.per_process_memory_fraction
         self._limit = int(fraction * self._memory.card_bytes) if fraction < 1 else None
         self._lock = threading.RLock()
@@ -46,16 +45,21 @@ class DeviceAllocator:
         self._freed_during_capture: list[Block] = []
         self._captures: dict[Graph, Hashable] = {}
         self._pool_users: Counter[Hashable] = Counter()
-        self._statistics = Statistics(
-            [f"{name}.{pool}" for name in _COUNTERS.split() for pool in ("all", "small_pool", "large_pool")]
-            + ["oversize_allocations", "oversize_segments"]
-        )
-        split_limit = -1 if settings.max_split_size_mb is None else settings.max_split_size_mb * MB
-        self._statistics.values.update(num_ooms=0, num_alloc_retries=0, max_split_size=split_limit)
+        self._statistics = DeviceStatistics()
+
+    def configure(self, settings: AllocatorSettings) -> None:
+        """Blocks and segments that exist stay as they are."""
+        self._settings = settings
+        self._sizing = Sizing(settings, self._streams.host.machine.config.padding)
 
     def statistics(self) -> dict[str, int]:
+        limit = self._settings.max_split_size_mb
         with self._lock:
-            return dict(self._statistics.values)
+            return {**self._statistics.values, "max_split_size": -1 if limit is None else limit * MB}
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        with self._lock:
+            return [snapshot(segment) for segment in self._segments]
 
     def allocate(self, requested: int) -> Block:
         stream = self._streams.current(self._device)
@@ -70,18 +74,19 @@ class DeviceAllocator:
             if self._sizing.should_split(block.size, size):
                 block.segment.cut(block, size)
             block.state, block.requested, block.age = State.ALLOCATED, requested, 0
-            self._count_allocated(block, +1)
-            self._count_active(block, +1)
+            self._statistics.count_allocated(block, GAINED, self._sizing)
+            self._statistics.count_active(block, GAINED)
             return block
 
     def record_stream(self, block: Block, stream: Stream) -> None:
         with self._lock:
-            block.streams.add(stream)
+            if stream != self._segments[block.segment].stream:
+                block.streams.add(stream)
 
     def free(self, block: Block) -> None:
         """The block's own stream may reuse it at once, unless others were recorded on it."""
         with self._lock:
-            self._count_allocated(block, -1)
+            self._statistics.count_allocated(block, LOST, self._sizing)
             block.state = State.PENDING
             if not block.streams:
                 self._shelve(block)
@@ -126,15 +131,19 @@ class DeviceAllocator:
         return block
 
     def _search(self, shelf: Shelf, size: int) -> Block | None:
-        if self._settings.garbage_collection_threshold and not shelf.small:
+        if not shelf.small:
             for passed in self._whole_large_blocks():
                 passed.age += 1
-        block = best_fit(self._on(shelf), size)
+        # Once expandable segments have been switched off, their free blocks lie idle.
+        usable = [each for each in self._on(shelf) if self._settings.expandable_segments or not each.page]
+        block = best_fit(usable, size)
         return block if block and self._sizing.may_serve(block.size, size) else None
 
     def _from_device(self, shelf: Shelf, size: int) -> Block:
         self._collect_garbage()
         block = self._extend(shelf, size)
+        if block is None and self._give_back_oversize(shelf, size):
+            block = self._extend(shelf, size)
         if block is None and not self._captures:
             self.empty_cache()
             self._statistics.values["num_alloc_retries"] += 1
@@ -146,30 +155,30 @@ class DeviceAllocator:
 
     def _extend(self, shelf: Shelf, size: int) -> Block | None:
         segment_size = self._sizing.segment_size(size)
-        if self._limit is not None and self._reserved + segment_size > self._limit:
+        if self._limit is not None and self._statistics.reserved + segment_size > self._limit:
             return None
         try:
             if self._settings.expandable_segments:
                 return self._grow(shelf, size)
-            segment = Segment(self._memory, self._card, segment_size)
+            segment = Segment(self._memory, self._card, segment_size, small=shelf.small)
         except DeviceError as error:
             if error.code is not Code.OUT_OF_MEMORY:
                 raise
             return None
         self._segments[segment] = shelf
-        self._count_segment(segment, +1)
+        self._statistics.count_segment(segment, GAINED, self._sizing)
         return segment.blocks[0]
 
     def _grow(self, shelf: Shelf, size: int) -> Block | None:
-        if not self._on(shelf):
-            page = self._sizing.page_size(size)
-            # More than the card holds, so that holes do not run it out of addresses.
-            addresses = round_up(self._memory.card_bytes * 9 // 8, page)
-            self._segments[Segment(self._memory, self._card, addresses, page)] = shelf
-        (segment,) = self._on(shelf)
+        segment = next((each for each in self._on(shelf) if each.page), None)
+        if segment is None:
+            segment = Segment(
+                self._memory, self._card, _EXPANDABLE_ADDRESSES, self._sizing.page_size(size), shelf.small
+            )
+            self._segments[segment] = shelf
         grown = segment.grow(size)
         if grown is not None:
-            self._count(segment, "reserved_bytes", grown[1])
+            self._statistics.count(segment, "reserved_bytes", grown[1])
         return grown and grown[0]
 
     def _on(self, shelf: Shelf) -> list[Segment]:
@@ -194,7 +203,7 @@ class DeviceAllocator:
                     self._shelve(block)
 
     def _shelve(self, block: Block) -> None:
-        self._count_active(block, -1)
+        self._statistics.count_active(block, LOST)
         block.segment.release(block)
 
     def _collect_garbage(self) -> None:
@@ -202,12 +211,24 @@ class DeviceAllocator:
         threshold = self._settings.garbage_collection_threshold
         if self._limit is None or not threshold or self._captures:
             return
-        while self._reserved > threshold * self._limit and (blocks := self._whole_large_blocks()):
+        while self._statistics.reserved > threshold * self._limit and (blocks := self._whole_large_blocks()):
             self._streams.synchronize(self._device)
             total_age = sum(block.age for block in blocks)
             for block in blocks:
                 if block.age * len(blocks) >= total_age:
                     self._give_back(block.segment)
+
+    def _give_back_oversize(self, shelf: Shelf, size: int) -> bool:
+        """Before the whole cache goes: the smallest oversize block that is enough, or else the largest ones."""
+        unused = [each for each in self._on(shelf) if each.is_unused and self._sizing.is_oversize(each.size)]
+        unused.sort(key=lambda each: each.size)
+        enough = next((each for each in unused if each.size >= size), None)
+        for segment in [enough] if enough else reversed(unused):
+            self._streams.synchronize(self._device)
+            self._give_back(segment)
+            if (size := size - segment.size) <= 0:
+                return True
+        return False
 
     def _whole_large_blocks(self) -> list[Block]:
         shelves = self._segments.items()
@@ -215,34 +236,9 @@ class DeviceAllocator:
 
     def _give_back(self, segment: Segment) -> None:
         if segment.page:
-            self._count(segment, "reserved_bytes", -segment.shrink())
+            self._statistics.count(segment, "reserved_bytes", -segment.shrink())
         elif segment.is_unused:
-            self._count_segment(segment, -1)
+            self._statistics.count_segment(segment, LOST, self._sizing)
         if segment.is_unused:
             self._memory.free(segment.address)
             del self._segments[segment]
-
-    # Statistics
-
-    @property
-    def _reserved(self) -> int:
-        return self._statistics.values["reserved_bytes.all.current"]
-
-    def _count(self, segment: Segment, name: str, amount: int) -> None:
-        for pool in ("all", "small_pool" if self._segments[segment].small else "large_pool"):
-            self._statistics.change(f"{name}.{pool}", amount)
-
-    def _count_allocated(self, block: Block, sign: int) -> None:
-        self._count(block.segment, "allocation", sign)
-        self._count(block.segment, "allocated_bytes", sign * block.size)
-        self._statistics.change("oversize_allocations", sign * self._sizing.is_oversize(block.size))
-
-    def _count_active(self, block: Block, sign: int) -> None:
-        self._count(block.segment, "active", sign)
-        self._count(block.segment, "active_bytes", sign * block.size)
-        self._count(block.segment, "requested_bytes", sign * block.requested)
-
-    def _count_segment(self, segment: Segment, sign: int) -> None:
-        self._count(segment, "segment", sign)
-        self._count(segment, "reserved_bytes", sign * segment.size)
-        self._statistics.change("oversize_segments", sign * self._sizing.is_oversize(segment.size))

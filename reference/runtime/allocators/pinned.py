@@ -8,8 +8,8 @@ from ...device.memory import Memory, round_up
 from ..alloc_conf.settings import MB, AllocatorSettings
 from ..events import Event
 from ..streams import Stream
-from .segments import MIN_BLOCK, PADDING, Block, Segment, State, best_fit
-from .statistics import Statistics
+from .segments import MIN_BLOCK, Block, Segment, State, best_fit
+from .statistics import GAINED, LOST, Statistics
 
 _POLL_SECONDS = 0.001
 
@@ -37,7 +37,7 @@ class _PowersOfTwo:
         if self._free[size]:
             return self._free[size].pop()
         block = self._from_reserve(size) or Segment(self._memory, None, size).blocks[0]
-        self._count(block, +1)
+        self._count(block, GAINED)
         return block
 
     def put(self, block: Block) -> None:
@@ -52,7 +52,7 @@ class _PowersOfTwo:
                 self._destroy(blocks.pop())
 
     def _destroy(self, block: Block) -> None:
-        self._count(block, -1)
+        self._count(block, LOST)
         if block.segment is not self._reserve:
             self._memory.free(block.address)
 
@@ -72,6 +72,7 @@ class _PowersOfTwo:
 class _Expandable:
     """One growing segment, whose blocks split and merge."""
 
+    _PADDING = 32
     _PAGE = 20 * MB
     _ADDRESSES = 4096 * _PAGE
 
@@ -80,7 +81,7 @@ class _Expandable:
         self._segment = Segment(memory, None, self._ADDRESSES, self._PAGE)
 
     def take(self, requested: int) -> Block:
-        size = round_up(requested + PADDING, MIN_BLOCK)
+        size = round_up(requested + self._PADDING, MIN_BLOCK)
         block = best_fit([self._segment], size)
         if block is None:
             grown = self._segment.grow(size)
@@ -125,7 +126,7 @@ class PinnedAllocator:
             block = self._store.take(requested)
             block.state = State.ALLOCATED
             self._live.add(block)
-            self._count_active(block, +1)
+            self._count_active(block, GAINED)
             return block
 
     def record_stream(self, address: int, stream: Stream) -> None:
@@ -165,7 +166,7 @@ class PinnedAllocator:
                 self._reclaim()
 
     def _shelve(self, block: Block) -> None:
-        self._count_active(block, -1)
+        self._count_active(block, LOST)
         self._store.put(block)
 
     def _count_active(self, block: Block, sign: int) -> None:

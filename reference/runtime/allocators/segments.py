@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from ...device.memory import Memory, Span, round_up
 from ..streams import Stream
 
 MIN_BLOCK = 512
-PADDING = 32
-"""Added to every request, as kernels may touch a little more than they were given."""
 
 
 class State(Enum):
@@ -38,11 +36,14 @@ class Block:
 class Segment:
     """One allocation from CANN. With a page size, it is a range of addresses that is mapped as needed."""
 
-    def __init__(self, memory: Memory, card: int | None, size: int, page: int | None = None) -> None:
+    def __init__(
+        self, memory: Memory, card: int | None, size: int, page: int | None = None, small: bool = False
+    ) -> None:
         self.memory = memory
         self.card = card
         self.size = size
         self.page = page
+        self.small = small
         self.address = memory.reserve(size, card) if page else memory.allocate(size, card)
         self.blocks = [Block(self, self.address, size, State.UNMAPPED if page else State.FREE)]
 
@@ -68,14 +69,10 @@ class Segment:
             return self.blocks[index - 1]
         return block
 
-    def room_to_grow(self, block: Block) -> int:
-        following = self.blocks[self.blocks.index(block) + 1 :][:1]
-        return block.size + sum(each.size for each in following if each.state is State.UNMAPPED)
-
     def grow(self, size: int) -> tuple[Block, int] | None:
-        """Map pages until some free block holds `size`. Gives that block, and the bytes mapped."""
+        """Map pages, as low as can be, until a free block holds `size`. Gives that block, and the bytes mapped."""
         assert self.page is not None
-        for hole in sorted(self._in_state(State.UNMAPPED), key=lambda each: each.size):
+        for hole in self._in_state(State.UNMAPPED):
             index = self.blocks.index(hole)
             index -= index > 0 and self.blocks[index - 1].state is State.FREE
             run = list(takewhile(lambda each: each.state in (State.FREE, State.UNMAPPED), self.blocks[index:]))
@@ -90,9 +87,9 @@ class Segment:
         unmapped = 0
         for block in self._in_state(State.FREE):
             lead = -(block.address - self.address) % self.page
-            size = (block.size - lead) // self.page * self.page
-            if size <= 0:
+            if block.size < lead + self.page:
                 continue
+            size = (block.size - lead) // self.page * self.page
             pages = self.cut(block, lead) if lead else block
             if pages.size > size:
                 self.cut(pages, size)
@@ -136,4 +133,5 @@ def best_fit(segments: Iterable[Segment], size: int) -> Block | None:
 
 
 def _room(block: Block) -> int:
-    return block.segment.room_to_grow(block) if block.segment.page else block.size
+    following = dict(pairwise(block.segment.blocks)).get(block)
+    return block.size + following.size if following and following.state is State.UNMAPPED else block.size

@@ -2,9 +2,9 @@
 
 from ...device.memory import round_up
 from ..alloc_conf.settings import MB, AllocatorSettings
-from .segments import MIN_BLOCK, PADDING
+from .segments import MIN_BLOCK
 
-_LARGEST_SMALL_BLOCK = 1 * MB
+_LARGEST_SMALL_BLOCK = MB
 _SMALL_SEGMENT = 2 * MB
 _SMALLEST_BLOCK_WITH_OWN_SEGMENT = 10 * MB
 _SEGMENT_STEP = 2 * MB
@@ -12,11 +12,12 @@ _HUGE_PAGE = 1024 * MB
 
 
 class Sizing:
-    def __init__(self, settings: AllocatorSettings) -> None:
+    def __init__(self, settings: AllocatorSettings, padding: int) -> None:
+        self._padding = padding
         self._settings = settings
 
     def block_size(self, requested: int) -> int:
-        size = requested + PADDING
+        size = requested + self._padding
         divisions = self._settings.divisions_for(size)
         if divisions > 1 and size > MIN_BLOCK * divisions:
             power_below = 1 << (size.bit_length() - 1)

@@ -1,7 +1,14 @@
-"""Counters, under the names that memory_stats() gives them."""
+"""What the allocators tell a user: counters as memory_stats() names them, and the snapshot."""
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
+
+from .segments import Block, Segment, State
+from .sizing import Sizing
+
+_DEVICE_COUNTERS = "allocation allocated_bytes active active_bytes requested_bytes segment reserved_bytes".split()
+GAINED, LOST = +1, -1
 
 
 class Statistics:
@@ -14,3 +21,41 @@ class Statistics:
         values[f"{name}.current"] += amount
         values[f"{name}.peak"] = max(values[f"{name}.peak"], values[f"{name}.current"])
         values[f"{name}.{'allocated' if amount > 0 else 'freed'}"] += abs(amount)
+
+
+class DeviceStatistics(Statistics):
+    def __init__(self) -> None:
+        by_pool = [f"{name}.{pool}" for name in _DEVICE_COUNTERS for pool in ("all", "small_pool", "large_pool")]
+        super().__init__([*by_pool, "oversize_allocations", "oversize_segments"])
+        self.values.update(num_ooms=0, num_alloc_retries=0)
+
+    @property
+    def reserved(self) -> int:
+        return self.values["reserved_bytes.all.current"]
+
+    def count(self, segment: Segment, name: str, amount: int) -> None:
+        for pool in ("all", "small_pool" if segment.small else "large_pool"):
+            self.change(f"{name}.{pool}", amount)
+
+    def count_allocated(self, block: Block, sign: int, sizing: Sizing) -> None:
+        self.count(block.segment, "allocation", sign)
+        self.count(block.segment, "allocated_bytes", sign * block.size)
+        if sizing.is_oversize(block.size):
+            self.change("oversize_allocations", sign)
+
+    def count_active(self, block: Block, sign: int) -> None:
+        self.count(block.segment, "active", sign)
+        self.count(block.segment, "active_bytes", sign * block.size)
+        self.count(block.segment, "requested_bytes", sign * block.requested)
+
+    def count_segment(self, segment: Segment, sign: int, sizing: Sizing) -> None:
+        self.count(segment, "segment", sign)
+        self.count(segment, "reserved_bytes", sign * segment.size)
+        if sizing.is_oversize(segment.size):
+            self.change("oversize_segments", sign)
+
+
+def snapshot(segment: Segment) -> dict[str, Any]:
+    mapped = [block for block in segment.blocks if block.state is not State.UNMAPPED]
+    blocks = [{"address": block.address, "size": block.size, "state": block.state.value} for block in mapped]
+    return {"is_expandable": segment.page is not None, "blocks": blocks}

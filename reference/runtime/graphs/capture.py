@@ -36,7 +36,7 @@ class _Captured:
     graph: Graph
     stream: Stream
     pool: PoolHandle
-    release_pool: Callable[[], object]
+    destroy: Callable[[], object]
 
 
 class NPUGraph:
@@ -44,7 +44,7 @@ class NPUGraph:
 
     def __init__(self, core: Core) -> None:
         self.core = core
-        self.update_stream = core.update_stream
+        self.update_stream = core.update_stream(core.streams.current_device())
         self.auto_dispatch_capture = False
         self.records: list[DispatchRecord] = []
         self._captured: _Captured | None = None
@@ -62,9 +62,15 @@ class NPUGraph:
             raise RuntimeError("a graph must be captured on a non-default stream")
         graph = self.core.host.begin_capture(stream.queue, CaptureMode[capture_error_mode.upper()])
         allocator, own_pool = self.core.allocator(), pool or graph_pool_handle()
+        self.update_stream = self.core.update_stream(stream.device_index)
         allocator.begin_capture(graph, own_pool)
-        release = self.core.finalizers.when_dead(self, lambda: allocator.release_pool(own_pool))
-        self._captured = _Captured(graph, stream, own_pool, release)
+        host = self.core.host
+
+        def destroy() -> None:
+            allocator.release_pool(own_pool)
+            host.destroy_graph(graph)
+
+        self._captured = _Captured(graph, stream, own_pool, self.core.finalizers.when_dead(self, destroy))
 
     def capture_end(self) -> None:
         if self._captured is None or self.core.streams.current() != self._captured.stream:
@@ -84,6 +90,9 @@ class NPUGraph:
         log.debug("NPUGRAPH Replay graph_id=%s", id(self))
         captured = self._finished("replay")
         stream = self.core.streams.current(captured.stream.device_index)
+        if self.core.host.capture_of(stream.queue) is not None:
+            raise RuntimeError("a graph cannot be replayed during NPU graph capture")
+        self.core.generator(stream.device_index).prepare_replay(captured.graph)
         self.core.host.replay(captured.graph, stream.queue)
         self.core.streams.block_if_asked(stream)
 
@@ -92,7 +101,7 @@ class NPUGraph:
 
     def reset(self) -> None:
         if self._captured is not None:
-            self._captured.release_pool()
+            self._captured.destroy()
         self._captured = None
         self.records.clear()
 
@@ -119,10 +128,14 @@ class NPUGraph:
                 f"{len(self.records)} operators need to be updated by capture, not {len(cpu_update_input)}"
             )
         host, queue = self.core.host, self.update_stream.queue
-        for record, change in zip(self.records, changes, strict=True):
-            # Unknown keys are ignored, and omitted ones keep their last value.
-            keywords = {name: change.get(name, last) for name, last in record.call.keywords.items()}
-            kernel = record.call.build(keywords)
+        # Unknown keys are ignored, and omitted ones keep their last value.
+        merged = [
+            {name: change.get(name, last) for name, last in record.call.keywords.items()}
+            for record, change in zip(self.records, changes, strict=True)
+        ]
+        # All are built first, so that a value which is refused releases nothing.
+        patches = [(record, each, record.call.build(each)) for record, each in zip(self.records, merged, strict=True)]
+        for record, keywords, kernel in patches:
             record.call.keywords = keywords
             host.begin_update(queue, record.group)
             host.launch(queue, kernel)

@@ -35,10 +35,15 @@ def replay_with_update(graph: NPUGraph, updates: Sequence[Mapping[str, Any]], co
         graph.update(updates)
     copy_inputs()
     graph.replay()
-    if updating and order is Order.DEFERRED:
-        graph.update(updates)
-    if updating:
-        fence(graph)
+    try:
+        if order is Order.DEFERRED:
+            graph.update(updates)
+    except RuntimeError:
+        graph.update([{}])  # The replay is under way, and would wait for ever.
+        raise
+    finally:
+        if updating:
+            fence(graph)
 
 
 def fence(graph: NPUGraph) -> None:

@@ -19,6 +19,7 @@ from .log import log
 
 Model = Callable[[list[Any]], Sequence[Any]]
 """It takes tensors and ints in a list, which it empties."""
+MOVED_INPUTS = MOVED_STATIC_INPUT, MOVED_OUTPUT = "StaticInputIdx", "CudagraphManagedIdx"
 
 
 class Mode(Enum):
@@ -131,7 +132,7 @@ class RecordedNode(Node):
         """Why this recording cannot serve the call, if it cannot."""
         for index, address in self._fixed_addresses.items():
             if inputs[index].data_ptr() != address:
-                return "StaticInputIdx" if index in self._function.static_inputs else "CudagraphManagedIdx"
+                return MOVED_STATIC_INPUT if index in self._function.static_inputs else MOVED_OUTPUT
         # With a shared pool, the graph writes where outputs that were dead at its recording used to be.
         if self.parent is not None and not self._expected_dead <= self.parent.dead_addresses():
             return "ExpectedDeadIndicesBeforeGraph"

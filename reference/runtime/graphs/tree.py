@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import Enum, auto
 from typing import Any
@@ -13,10 +12,9 @@ from ..core import Core
 from . import update_plan
 from .capture import NPUGraph
 from .log import log
-from .nodes import Function, Mode, Model, Node, RecordedNode, WarmUpNode
+from .nodes import MOVED_INPUTS, Function, Mode, Model, Node, RecordedNode, WarmUpNode
 
 STALE_OUTPUT = "this output of a graph has been overwritten by a subsequent run: clone it to keep it"
-_KEYS_BEFORE_WARNING = 8
 
 
 class State(Enum):
@@ -34,17 +32,19 @@ class Forest:
     def __init__(self, core: Core, new_graph: Callable[[], NPUGraph]) -> None:
         self.core = core
         self.new_graph = new_graph
-        self.compiled_calls = 0
-        self.marked_steps = 0
+        self.generation = object()
+        """Each compiled call starts a new one. After the first marked step, only a mark does."""
+        self.steps_are_marked = False
+        self.rerecord_limit: int | None = None
+        """How often moved inputs may make one function record again under one parent, before it runs eagerly."""
         self._trees: dict[int, GraphTree] = {}
 
-    @property
-    def generation(self) -> tuple[int, int]:
-        """Each compiled call starts a new one. After the first marked step, only a mark does."""
-        return self.marked_steps, 0 if self.marked_steps else self.compiled_calls
+    def begin_compiled_call(self) -> None:
+        if not self.steps_are_marked:
+            self.generation = object()
 
     def mark_step_begin(self) -> None:
-        self.marked_steps += 1
+        self.steps_are_marked, self.generation = True, object()
 
     def graphify(
         self,
@@ -64,8 +64,6 @@ class Forest:
             tree, key = self._trees[device], key_of(inputs, planned)
             if key not in functions:
                 log.debug("NPUGRAPH-TREE Compile recording, key=%s", key)
-                if len(functions) == _KEYS_BEFORE_WARNING:
-                    warnings.warn(f"more than {_KEYS_BEFORE_WARNING} keys, each with a graph", stacklevel=2)
                 number = next(tree.function_numbers)
                 functions[key] = Function(number, model, frozenset(static_inputs), frozenset(mutated_inputs), mode)
             return tree.run(functions[key], inputs)
@@ -87,6 +85,7 @@ class GraphTree:
         self._stream = self._streams.draw_by_priority(device=device)
         self._roots: defaultdict[Function, list[RecordedNode]] = defaultdict(list)
         self._warmed_up: set[Function] = set()
+        self._rerecordings: Counter[tuple[Node | None, Function]] = Counter()
         self._current: Node | None = None
         self._state = State.NONE
         self._generation = forest.generation
@@ -105,6 +104,8 @@ class GraphTree:
             self._end_path_if_over()
         if self._mutates_callers_tensor(function, inputs):
             return function.model(inputs)  # A graph would change only its own copy.
+        if self._is_past_limit(function):
+            return function.model(inputs)
         if function not in self._warmed_up or self._state is State.WARMUP:
             return self._warm_up(function, inputs)
         if self._state is not State.RECORDING:
@@ -113,12 +114,16 @@ class GraphTree:
             # An executed path is ended only now, so that a loop's next call can be its child.
             if self._current is not None and self._end_path_if_over():
                 return self._run(function, inputs)
+            if any(child.mismatch(inputs) in MOVED_INPUTS for child in self._children(function)):
+                self._rerecordings[self._current, function] += 1
+                if self._is_past_limit(function):
+                    return function.model(inputs)
         return self._record(function, inputs)
 
     def _end_path_if_over(self) -> bool:
         assert self._current is not None
-        new_generation = self._forest.generation != self._generation
-        may_leave = new_generation and (self._forest.marked_steps > 0 or not self._backward_is_pending)
+        new_generation = self._forest.generation is not self._generation
+        may_leave = new_generation and (self._forest.steps_are_marked or not self._backward_is_pending)
         live = self._current.live_outputs()
         if live and not may_leave:
             return False
@@ -127,6 +132,10 @@ class GraphTree:
                 storage.stale_reason = STALE_OUTPUT
         self._current, self._state = None, State.NONE
         return True
+
+    def _is_past_limit(self, function: Function) -> bool:
+        limit = self._forest.rerecord_limit
+        return limit is not None and self._rerecordings[self._current, function] > limit
 
     def _mutates_callers_tensor(self, function: Function, inputs: Sequence[Any]) -> bool:
         copied = function.mutated_inputs - function.static_inputs
@@ -170,4 +179,4 @@ class GraphTree:
 
     def _enter(self, node: Node, state: State) -> None:
         self._current, self._state, self._generation = node, state, self._forest.generation
-        log.debug("NPUGRAPH-TREE State state=%s, node=%s, gen=%d", state.name, node, max(self._generation))
+        log.debug("NPUGRAPH-TREE State state=%s, node=%s", state.name, node)

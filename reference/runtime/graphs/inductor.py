@@ -1,4 +1,4 @@
-"""What torch.compile does for the tree: it flattens the arguments, writes the plan and counts generations."""
+"""What inductor does for the tree: it flattens the arguments and writes the update plan."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -12,31 +12,47 @@ from .tree import Forest
 from .updatable import UpdatableCall
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Length:
-    """Stands for an int of a list argument while tracing. It can be passed on, and nothing else."""
+    """Stands for an int of a list argument while tracing. It can be passed on, or be a size or a bound."""
 
     index: int
+    value: int
+    baked: set[int]
+
+    def __index__(self) -> int:
+        self.baked.add(self.index)
+        return self.value
 
 
 def compile_function(forest: Forest, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` takes tensors, ints and lists of lengths. Only the lengths can change between replays."""
+    """`function` takes tensors, ints and lists of lengths. A replay can change the lengths that it only passes on."""
     variants: dict[Hashable, Callable[[list[Any]], Any]] = {}
+    baked: set[int] = set()
 
     def call(*args: Any) -> Any:
         inputs, structure = tree_flatten(args)
         in_list = [isinstance(arg, list | tuple) for arg in args for _ in tree_leaves(arg)]
         symbolic = [
-            _Length(index) if listed and isinstance(each, int) else each
-            for index, (each, listed) in enumerate(zip(inputs, in_list, strict=True))
+            _Length(index, each, baked) if in_list[index] and isinstance(each, int) else each
+            for index, each in enumerate(inputs)
         ]
-        guards = str(structure), *tree_map_only(DeviceTensor, lambda each: (each.shape, each.dtype), symbolic)
-        if guards not in variants:
-            variants[guards] = _trace(forest, function, structure, symbolic)
-        forest.compiled_calls += 1
-        return variants[guards](inputs)
+        if (variant := variants.get(_guards(structure, symbolic))) is None:
+            variant = _trace(forest, function, structure, symbolic)
+            variants[_guards(structure, symbolic)] = variant  # Tracing may have baked lengths in.
+        forest.begin_compiled_call()
+        return variant(inputs)
 
     return call
+
+
+def _guards(structure: TreeSpec, symbolic: Sequence[Any]) -> Hashable:
+    def guard(value: Any) -> Any:
+        if isinstance(value, _Length):
+            return value.value if value.index in value.baked else None
+        return (value.shape, value.dtype) if isinstance(value, DeviceTensor) else value
+
+    return str(structure), *map(guard, symbolic)
 
 
 def _trace(
