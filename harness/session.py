@@ -8,6 +8,7 @@ from npu_cts.reference.device.config import MachineConfig
 
 from .cards import VISIBLE_VARIABLE, visible_cards
 from .errors import SetupError
+from .faults import Fault
 from .leases import Leases
 from .runtime import Runtime
 from .stack import Stack
@@ -30,12 +31,21 @@ class Started:
 
 
 class Session:
-    def __init__(self, target: Target, mode: str | None, machine: MachineConfig, cards: int | None) -> None:
+    def __init__(
+        self, target: Target, mode: str | None, machine: MachineConfig, cards: int | None, dialect: str | None = None
+    ) -> None:
         self.target = target
         # Forking after torch_npu's import has never been tried on a card.
-        self.pool = Pool(target, mode or ("spawn" if target is Target.HARDWARE else "fork"))
+        self.pool = Pool(target, mode or ("spawn" if target is Target.HARDWARE else "fork"), dialect)
         self._machine = machine
         self._cards_wanted = cards
+
+    def seed(self, fault: Fault | None) -> None:
+        """Put the fault into every later worker. Raises SetupError if it cannot be applied."""
+        fresh = self.started.fresh
+        self.pool.seed(fault)
+        if fault is not None:
+            fresh(lambda npu: None)
 
     @functools.cached_property
     def started(self) -> Started:

@@ -1,47 +1,27 @@
-"""The stack under test: its release, its features, and the defects that it is known to have."""
+"""The stack under test: its release, its chip and its features."""
 
-import sys
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
 from npu_cts.reference.runtime.alloc_conf import Dialect
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from .releases import pinned_releases
 
 FEATURES = {
     "ascendc-backend": "the ascendc backend of torch.compile",
     "coll-stream-id": "get_coll_stream_id",
     "deferred-update": "the deferred update",
+    "graph-tree": "a graph tree that can record here (it needs Triton)",
     "pinned-background-threads": "pinned_use_background_threads",
     "tree-logs": "the graph tree's log lines",
     "update-plan": "update plans in the graph tree",
+    "value-wait": "value waits in its CANN",
 }
-"""What releases differ in, and how the summary names each."""
+"""What stacks differ in, and how the summary names each."""
+FEATURES_OF_THE_MACHINE = frozenset({"graph-tree", "value-wait"})
+"""What is installed beside torch_npu can add these, so they are probed also for a pinned release."""
 
 PROFILES = {"base": frozenset[str](), "full": frozenset(FEATURES)}
 """The features that a verdict requires."""
-
-RELEASES = Path(__file__).with_name("releases")
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    return dict(tomllib.loads(path.read_text(encoding="utf-8")))
-
-
-@dataclass(frozen=True)
-class Expectation:
-    """A known upstream defect. The case must fail, and in this way."""
-
-    case: str
-    """Relative to the suites, without parameters."""
-    failure: str
-    """A regular expression for the failure's message."""
-    reason: str
-    evidence: str
 
 
 @dataclass(frozen=True)
@@ -52,8 +32,13 @@ class Stack:
     cards: int
     features: frozenset[str]
     dialect: Dialect
+    allocator_keys: frozenset[str]
+    chip: str
+    """As CANN names it, such as Ascend910B3."""
+    padding: int
+    """The bytes that the device's allocator adds to each request."""
     pinned: bool = False
-    expectations: tuple[Expectation, ...] = ()
+    defects: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -67,14 +52,14 @@ class Stack:
         """For a release that we know, the data wins over the probe: a lost feature then fails its cases."""
         if self.torch_npu is None:
             return replace(self, pinned=True)
-        path = RELEASES / f"{self.torch_npu}.toml"
-        if not path.is_file():
+        release = pinned_releases().get(self.torch_npu)
+        if release is None:
             return self
-        data = read_toml(path)
         return replace(
             self,
-            features=frozenset(data["features"]),
-            dialect=Dialect(data["dialect"]),
+            features=release.features | (self.features & FEATURES_OF_THE_MACHINE),
+            dialect=release.dialect,
+            allocator_keys=release.allocator_keys,
             pinned=True,
-            expectations=tuple(Expectation(**each) for each in data.get("expectations", ())),
+            defects=release.defects,
         )

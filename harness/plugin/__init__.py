@@ -8,15 +8,19 @@ from pathlib import Path
 
 import pytest
 
+from npu_cts.reference.device.config import CANN_VERSIONS, CHIPS, MachineConfig
+from npu_cts.reference.runtime.alloc_conf import Dialect
+
 from ..lazy import without_backend_autoload
 from ..options import parse_schedule
 from ..stack import PROFILES
-from .cases import SUITES, uses_workers
+from . import effort
+from .cases import COLLECTED, SUITES, case_id, uses_workers
 
 pytest_plugins = ["npu_cts.fixtures.workers"]
 pytest.register_assert_rewrite("npu_cts.suites")
 
-_FLAGS = ("npu_target", "npu_devices", "npu_profile", "npu_schedule", "npu_workers", "npu_example")
+_FLAGS = "target devices profile schedule workers example fault perturb dialect chip cann expectations".split()
 _MENTIONS_US = re.compile(rb"\bnpu_(cts|ranks|fresh|stack)\b")
 
 
@@ -46,20 +50,50 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="How workers start. The default is spawn on hardware and fork elsewhere.",
     )
     group.addoption("--npu-example", metavar="TOKEN", help="Run the one generated example that a failure printed.")
+    group.addoption(
+        "--npu-fault", metavar="NAME", help="Put in a seeded fault, and run the cases that should catch it."
+    )
+    group.addoption(
+        "--npu-perturb",
+        action="store_true",
+        default=None,
+        help="Put each rounded result of the device model off by one unit in the last place.",
+    )
+    group.addoption(
+        "--npu-dialect",
+        choices=[each.value for each in Dialect],
+        help="The dialect in which the reference reads allocator settings. The default is the newest.",
+    )
+    group.addoption(
+        "--npu-chip",
+        type=str.upper,
+        choices=list(CHIPS),
+        help=f"The modelled chip. The default is {MachineConfig.chip}.",
+    )
+    group.addoption(
+        "--npu-cann",
+        choices=CANN_VERSIONS,
+        help=f"The modelled CANN. The default is {MachineConfig.cann}, and the oldest lacks value waits.",
+    )
+    group.addoption("--npu-expectations", metavar="FILE", help="Cases that you expect to fail, each with a reason.")
     parser.addini("npu_cts_run", "Set by `npu-cts run`: paths are relative to the suites.", "bool", False)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
+    effort.configure(config)  # Before Hypothesis looks for the profile.
     for marker in (
         "npu: a conformance case for torch_npu",
         "npu_needs(*features): skipped on a stack that lacks one of these features",
+        "npu_needs_keys(*settings): skipped on a stack that lacks an allocator key in one of these",
+        "npu_exhausting: uses up a resource of the card, so it runs only if -m names this marker",
         "npu_requirement(*ids): the requirements that a conformance case checks",
     ):
         config.addinivalue_line("markers", marker)
     if config.getini("npu_cts_run"):
         given = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else ["."]
         config.args = [str(SUITES / each) if (SUITES / each.split("::")[0]).exists() else each for each in given]
-    if config.getini("npu_cts_run") or any(config.getoption(flag) is not None for flag in _FLAGS):
+    if config.getini("npu_cts_run") or any(config.getoption(f"npu_{flag}") is not None for flag in _FLAGS):
         _activate(config)
 
 
@@ -69,7 +103,12 @@ def pytest_make_collect_report(
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
     """Let a test file that uses the fixtures say `import torch`, with torch_npu installed and no CANN."""
     with without_backend_autoload() if _would_fail_on_import_torch(collector) else contextlib.nullcontext():
-        return (yield)
+        report = yield
+    # Before -k and -m drop any, so that an expectation can be checked against them all.
+    cases = (case_id(each) for each in report.result if isinstance(each, pytest.Item))
+    if isinstance(collector, pytest.Module) and collector.path.resolve().is_relative_to(SUITES):
+        collector.config.stash.setdefault(COLLECTED, []).extend(filter(None, cases))
+    return report
 
 
 def _would_fail_on_import_torch(collector: pytest.Collector) -> bool:
@@ -81,6 +120,13 @@ def _would_fail_on_import_torch(collector: pytest.Collector) -> bool:
     from ..targets import cann_library
 
     return cann_library() is None
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    opt_in = [item for item in items if item.get_closest_marker("npu_exhausting")]
+    if opt_in and "npu_exhausting" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=opt_in)
+        items[:] = [item for item in items if item not in opt_in]
 
 
 @pytest.hookimpl(tryfirst=True)

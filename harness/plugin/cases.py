@@ -6,6 +6,8 @@ import pytest
 
 SUITES = (Path(__file__).parents[2] / "suites").resolve()
 SESSION_FIXTURE = "_npu_session"
+COLLECTED = pytest.StashKey[list[str]]()
+"""Every case of the suites' files that were read."""
 
 
 def uses_workers(item: pytest.Item) -> bool:

@@ -18,7 +18,16 @@ from .cases import case_id
 # A seed is not enough: what Hypothesis generates also depends on the modules that happen to be loaded.
 _PRINTED_EXAMPLE = re.compile(r"@reproduce_failure\('([^']+)', b'([^']*)'\)")
 _TOKEN = re.compile(r"([0-9.]+):([A-Za-z0-9+/=]+)")
-_REPEATED_FLAGS = ("npu_devices", "npu_schedule", "npu_workers")
+_REPEATED_FLAGS = (
+    "npu_devices",
+    "npu_schedule",
+    "npu_workers",
+    "npu_fault",
+    "npu_perturb",
+    "npu_dialect",
+    "npu_chip",
+    "npu_cann",
+)
 _example: tuple[str, bytes] | None = None
 
 
@@ -59,7 +68,7 @@ def command(item: pytest.Item, target: Target, error: BaseException) -> str:
     words.append(f"--npu-target={target.value}")
     for flag in _REPEATED_FLAGS:
         if (value := config.getoption(flag)) is not None:
-            words.append(f"--{flag.replace('_', '-')}={value}")
+            words.append(f"--{flag.replace('_', '-')}" + ("" if value is True else f"={value}"))
     if printed := _PRINTED_EXAMPLE.search("\n".join(getattr(error, "__notes__", ()))):
         words.append(f"--npu-example={printed[1]}:{printed[2]}")
     elif (example := config.getoption("npu_example")) is not None:

@@ -1,20 +1,32 @@
 """The hooks that work once the plugin is in use: starting the target, skips, and known defects."""
 
+import argparse
+import contextlib
 import re
 from collections.abc import Generator
+from pathlib import Path
 
 import pytest
 
 from npu_cts.reference.device.config import MachineConfig
+from npu_cts.reference.runtime.alloc_conf import Dialect, keys_of
 
 from .. import targets
 from ..errors import SetupError
-from ..requirements import catalogue
+from ..expectations import Expectation
+from ..expectations.user_file import read_expectations
+from ..faults import REFERENCE, Fault, fault_named
+from ..gate import GateError
 from ..session import Session, Started
 from ..stack import FEATURES, Stack
-from . import reproduce
-from .cases import SUITES, case_id, marked, uses_workers
+from ..targets import Target
+from . import effort, reproduce
+from .cases import COLLECTED, case_id, marked, uses_workers
+from .expecting import Expecting
+from .seeding import Seeding, target_for
 from .summary import Summary
+
+_BAD_INPUT = 2
 
 
 class Run:
@@ -28,25 +40,41 @@ class Run:
         self.problem: str | None = None
         self._config = config
         self._started: Started | None = None
-        cards, schedule = config.getoption("npu_devices"), config.getoption("npu_schedule")
+        option = config.option
+        self._expecting = Expecting(_users_expectations(option))
+        cards, requested = option.npu_devices, option.npu_target or "auto"
         try:
             if cards is not None and cards < 1:
                 raise SetupError(f"--npu-devices must be at least 1, not {cards}")
-            target = targets.choose(config.getoption("npu_target") or "auto", cards is not None)
+            self._fault = None if option.npu_fault is None else fault_named(option.npu_fault)
+            target = targets.choose(
+                requested if self._fault is None else target_for(self._fault, requested), cards is not None
+            )
+            _check_flags(option, target, self._fault)
             reproduce.check_token(config)
         except SetupError as error:
             self.problem = str(error)
             return
-        machine = MachineConfig() if schedule is None else MachineConfig(schedule=schedule)
-        self.session = Session(target, config.getoption("npu_workers"), machine, cards)
+        self.session = Session(target, option.npu_workers, _machine_for(option), cards, option.npu_dialect)
         config.add_cleanup(self.session.pool.close)
         Summary.of(config).target = target
+        if self._fault is not None:
+            config.pluginmanager.register(Seeding(self._fault))
+            (lasting := contextlib.ExitStack()).enter_context(effort.without_shrinking())
+            config.add_cleanup(lasting.close)
+
+    @property
+    def stack(self) -> Stack | None:
+        """Known from the first case on."""
+        return self._started.stack if self._started else None
 
     def start(self, session: pytest.Session) -> Started:
         """If the target cannot be loaded, the first case says why and the run stops."""
         if self._started is None and self.problem is None:
             try:
-                _check_expectations(self.session.started.stack)
+                self._expecting.check(self.session.started.stack, self._config.stash.get(COLLECTED, []))
+                if self._fault is not None:
+                    self.session.seed(self._fault)
                 self._started = self.session.started
             except SetupError as error:
                 self.problem = str(error)
@@ -63,7 +91,9 @@ class Run:
         if unknown := [each for each in needed if each not in FEATURES]:
             pytest.fail(f"unknown features {unknown}: there are {sorted(FEATURES)}", pytrace=False)
         stack = self.start(item.session).stack
-        if absent := [FEATURES[each] for each in needed if each not in stack.features]:
+        words = set(re.findall(r"\w+", " ".join(marked(item, "npu_needs_keys"))))
+        keys = sorted(words.intersection(keys_of(Dialect.C10_EXTENDED)) - stack.allocator_keys)
+        if absent := [FEATURES[each] for each in needed if each not in stack.features] + keys:
             # Reported at the case's line, and not at this one.
             raise pytest.skip.Exception(f"{stack.name} lacks {' and '.join(absent)}", _use_item_location=True)
 
@@ -90,7 +120,15 @@ class Run:
             return report
         stack = self._started.stack
         if call.when == "call":
-            _apply_known_defects(item, call, report, stack)
+            error = call.excinfo.value if call.excinfo else None
+            if isinstance(error, GateError) and case_id(item) and "value-wait" not in stack.features:
+                report.outcome = "skipped"
+                report.longrepr = (
+                    str(item.path),
+                    (item.location[1] or 0) + 1,
+                    f"{stack.name} lacks {FEATURES['value-wait']}",
+                )
+            self._expecting.apply(item, error, report, stack)
         if report.failed and call.excinfo is not None and hasattr(report.longrepr, "addsection"):
             command = reproduce.command(item, self.session.target, call.excinfo.value)
             report.longrepr.addsection("to reproduce", command)  # type: ignore[union-attr]
@@ -98,30 +136,30 @@ class Run:
         return report
 
 
-def _check_expectations(stack: Stack) -> None:
-    for expectation in stack.expectations:
-        file, _, function = expectation.case.partition("::")
-        if not (SUITES / file).is_file() or f"\ndef {function}(" not in (SUITES / file).read_text("utf-8"):
-            raise SetupError(f"an expectation of {stack.name} names no case: {expectation.case}")
+def _check_flags(option: argparse.Namespace, target: Target, fault: Fault | None) -> None:
+    if fault is not None and fault.subject != REFERENCE and target is Target.REFERENCE:
+        raise SetupError(f"the fault {fault.name} is for torch_npu, which is not installed")
+    if option.npu_dialect and target is not Target.REFERENCE:
+        raise SetupError("--npu-dialect is for --npu-target reference: torch_npu has a dialect of its own")
+    for flag in ("perturb", "chip", "cann"):
+        if getattr(option, f"npu_{flag}") and target is Target.HARDWARE:
+            raise SetupError(f"--npu-{flag} changes the device model, which the hardware target does not use")
+    if target is Target.REFERENCE and not _machine_for(option).has_value_waits:
+        raise SetupError(f"the reference needs value waits, which CANN {option.npu_cann} lacks")
 
 
-def _apply_known_defects(
-    item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport, stack: Stack
-) -> None:
-    case = case_id(item)
-    if case is None:
-        return
-    error = call.excinfo.value if call.excinfo else None
-    # A crash or a hang is a subclass, and is never the defect that was expected.
-    mismatch = str(error) if type(error) is AssertionError else None
-    expected = next((each for each in stack.expectations if each.case == case.partition("[")[0]), None)
-    if expected and report.passed:
-        report.outcome = "failed"
-        report.longrepr = f"passed, but {stack.name} is listed as having this defect: {expected.reason}"
-    elif expected and mismatch and re.match(expected.failure, mismatch):
-        report.outcome, report.wasxfail = "skipped", f"known defect of {stack.name}: {expected.reason}"
-    elif mismatch and not stack.pinned:
-        levels = {catalogue()[each].level for each in marked(item, "npu_requirement")}
-        if levels == {"diagnostic"}:
-            report.outcome = "skipped"
-            report.wasxfail = f"only a diagnostic, and {stack.name} is not pinned: {mismatch.splitlines()[0]}"
+def _machine_for(option: argparse.Namespace) -> MachineConfig:
+    given = {
+        "schedule": option.npu_schedule,
+        "perturbed": option.npu_perturb,
+        "chip": option.npu_chip,
+        "cann": option.npu_cann,
+    }
+    return MachineConfig(**{name: value for name, value in given.items() if value is not None})
+
+
+def _users_expectations(option: argparse.Namespace) -> list[Expectation]:
+    try:
+        return [] if option.npu_expectations is None else read_expectations(Path(option.npu_expectations))
+    except SetupError as error:
+        pytest.exit(str(error), returncode=_BAD_INPUT)

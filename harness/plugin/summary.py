@@ -31,6 +31,7 @@ class Summary:
 
     def __init__(self, config: pytest.Config) -> None:
         self.target: Target | None = None
+        self.notes: list[str] = []
         self._config = config
         self._facts: dict[str, Any] | None = None
         self._tests_executed = 0
@@ -66,7 +67,7 @@ class Summary:
         if complaints and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
-            for line in self._remarks():
+            for line in (*self._remarks(), *self.notes):
                 terminal.write_line(f"npu-cts: {line}", yellow=True)
             for line in complaints:
                 terminal.write_line(f"npu-cts: FAILED: {line}", red=True)

@@ -14,6 +14,7 @@ from ..adapters import Placement
 from ..cards import VISIBLE_VARIABLE
 from ..emulator.service import Emulator
 from ..emulator.shim import ADDRESS_VARIABLE
+from ..faults import Fault
 from ..leases import Leases
 from ..targets import Target
 from .messages import Birth
@@ -23,6 +24,8 @@ from .team import Team
 READ_AFTER_IMPORT = {
     "ASCEND_LAUNCH_BLOCKING",
     "P2P_HCCL_BUFFSIZE",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
     "PYTORCH_NPU_ALLOC_CONF",
     "STREAMS_PER_DEVICE",
     "TASK_QUEUE_ENABLE",
@@ -70,12 +73,14 @@ def environment_with(changes: Mapping[str, str | None]) -> _Environment:
 
 
 class Pool:
-    def __init__(self, target: Target, mode: str) -> None:
+    def __init__(self, target: Target, mode: str, dialect: str | None = None) -> None:
+        self.fault: Fault | None = None
         self.leases: Leases | None = None
         self.late_losses: list[str] = []
         """Crashes and hangs at the exit of teams that served several cases."""
         self._target = target
         self._mode = mode
+        self._dialect = dialect
         self._emulator: Emulator | None = None
         self._import_address = ""
         self._nurseries: dict[_Environment, NurseryProcess] = {}
@@ -91,6 +96,13 @@ class Pool:
                 self._retire_idle(crew)
                 break
         return self._assemble(needs)
+
+    def seed(self, fault: Fault | None) -> None:
+        """Every team from now on has this fault. How the earlier ones would have exited is of no interest."""
+        while self._idle:
+            self._idle.pop().resources.close()
+        self.late_losses.clear()
+        self.fault = fault
 
     def keep(self, crew: Crew) -> None:
         self._idle.append(crew)
@@ -136,7 +148,7 @@ class Pool:
                 environment[VISIBLE_VARIABLE] = ",".join(map(str, range(needs.cards)))
             late = {name: environment.pop(name) for name in self._late_names(environment)}
 
-            address, emulator = None, self._running_emulator()
+            address, emulator = None, self._running_emulator(needs.machine)
             if emulator:
                 address = late[ADDRESS_VARIABLE] = emulator.open_machine(needs.machine)
                 resources.callback(emulator.close_machine, address)
@@ -164,18 +176,19 @@ class Pool:
 
     def _placements(self, needs: Needs) -> Iterator[Placement]:
         everyone = tuple(range(needs.ranks))
-        placement = Placement(self._target, everyone, needs.ranks, needs.machine, Path(f"{next(self._team_numbers)}"))
+        folder = Path(f"{next(self._team_numbers)}")
+        placement = Placement(self._target, everyone, needs.ranks, needs.machine, folder, self._dialect, self.fault)
         if self._target is Target.REFERENCE:
             yield placement
         else:
             yield from (replace(placement, ranks=(rank,)) for rank in everyone)
 
-    def _running_emulator(self) -> Emulator | None:
+    def _running_emulator(self, machine: MachineConfig) -> Emulator | None:
         if self._target is Target.EMULATED and not (self._emulator and self._emulator.running):
             self.close()
-            self._emulator = Emulator()
+            self._emulator = Emulator(machine)
             # Importing torch_npu asks CANN for its version.
-            self._import_address = self._emulator.open_machine(MachineConfig())
+            self._import_address = self._emulator.open_machine(machine)
         return self._emulator
 
     def _nursery(self, environment: Mapping[str, str]) -> NurseryProcess:

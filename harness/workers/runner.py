@@ -19,6 +19,8 @@ from .pool import Crew, Needs, Pool, environment_with
 from .results import RankResult, judge
 
 DEFAULT_TIMEOUT = 120.0
+# Many faults are hangs, and each would take minutes to show with the usual patience.
+_TIMEOUT_WITH_FAULT, _PATIENCE_WITH_FAULT = 30.0, {"stall_seconds": 2.0, "peer_seconds": 10.0}
 _LOG_VARIABLES = {"TORCH_LOGS": None, "TORCH_NPU_LOGS": None}
 
 
@@ -72,6 +74,10 @@ class Remote:
     def __init__(self, shift: _Shift, module: str | None) -> None:
         self._shift = shift
         self._module = module
+
+    @property
+    def is_open(self) -> bool:
+        return self._shift.is_open
 
     def call(self, method: str, *args: Any) -> list[RankResult]:
         __tracebackhide__ = True
@@ -135,6 +141,9 @@ class Runner:
         # Either variable would make torch ignore the request for logs.
         environment = environment_with({**(_LOG_VARIABLES if logs else {}), **(env or {})})
         machine = self._machine if schedule is None else replace(self._machine, schedule=schedule)
+        if self._pool.fault is not None:
+            machine = replace(machine, **_PATIENCE_WITH_FAULT)  # type: ignore[arg-type]
+            timeout = min(timeout, _TIMEOUT_WITH_FAULT)
         with _outer_limit(lambda: "while waiting for cards or for workers"):
             crew = self._pool.take(Needs(ranks, cards, environment, Path.cwd(), machine), reuse=not self._fresh)
         self._shifts = [shift for shift in self._shifts if shift.is_open]

@@ -21,6 +21,7 @@ from tblib import pickling_support
 from ..adapters import Backend, module_for
 from ..channel import Channel
 from ..errors import RankFailure, SetupError, add_note
+from ..faults import patching
 from ..lazy import without_backend_autoload
 from . import pickling
 from .messages import (
@@ -66,6 +67,8 @@ def work(birth: Birth, descriptors: Sequence[int]) -> None:
     channel = Channel(socket.socket(fileno=connection))
     try:
         with without_backend_autoload():
+            if birth.placement.fault is not None:
+                patching.apply(birth.placement.fault)
             backend = module_for(birth.placement.target).Backend(birth.placement)
     except Exception as error:
         channel.send(NotReady(str(error) if isinstance(error, SetupError) else traceback.format_exc()))
