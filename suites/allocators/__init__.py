@@ -1,1 +1,1 @@
-"""Allocator settings, and pinned memory."""
+"""The device and pinned allocators, and their settings."""

@@ -1,8 +1,35 @@
-"""Starting a worker with exactly one allocator setting."""
+"""Starting a worker with exactly one allocator setting, and reading the allocator's figures."""
 
-MB = 1 << 20
+from npu_cts.fixtures import torch
+
+KB, MB = 1 << 10, 1 << 20
+PADDING = 32
 
 
 def only(setting):
     """PyTorch's own variables reach the NPU's allocator too, so they are cleared."""
     return {"PYTORCH_NPU_ALLOC_CONF": setting, "PYTORCH_ALLOC_CONF": None, "PYTORCH_CUDA_ALLOC_CONF": None}
+
+
+def request(npu, size):
+    return npu.empty([size], torch.uint8)
+
+
+def allocate(npu, size):
+    """A block of this size, a multiple of 512, whether the chip pads requests or not."""
+    return request(npu, int(size) - PADDING)
+
+
+def current(npu, name):
+    """A statistic, by default over all pools."""
+    return npu.memory_stats()[f"{name}.current" if "." in name else f"{name}.all.current"]
+
+
+def megabytes(npu, name):
+    return current(npu, name) / MB
+
+
+def state_at(npu, address):
+    blocks = [block for segment in npu.memory_snapshot() for block in segment["blocks"]]
+    (state,) = [each["state"] for each in blocks if each["address"] <= address < each["address"] + each["size"]]
+    return state

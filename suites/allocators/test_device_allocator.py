@@ -1,99 +1,199 @@
-"""The device's caching allocator: rounding, segments, reuse, and running out."""
+"""The device's caching allocator with its default settings: rounding, segments and reuse."""
+
+import itertools
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from npu_cts.fixtures import NOT_BLOCKING, gate, torch
-from npu_cts.suites.allocators.conf import MB, only
+from npu_cts.fixtures import torch
+from npu_cts.fixtures.properties import across_processes
+from npu_cts.suites.allocators.conf import KB, MB, allocate, current, megabytes, only, request
 
 pytestmark = pytest.mark.npu
-DEFAULTS = {**only(None), **NOT_BLOCKING}
 
 
-def allocate(npu, size):
-    return npu.empty([size], torch.uint8)
+def alone(npu, size, *names):
+    """Some statistics, with a request of this size as the only block and an empty cache."""
+    npu.empty_cache()
+    _live = request(npu, size)
+    return tuple(current(npu, name) for name in names)
 
 
-def current(npu, name):
-    return npu.memory_stats()[f"{name}.all.current"]
+@pytest.mark.smoke
+@pytest.mark.npu_requirement("allocator.padding")
+def test_a_request_is_padded_and_then_rounded_up(npu_fresh, npu_stack):
+    def body(npu, padding):
+        blocks = {0: 0, 1: 512, 512 - padding: 512, 513 - padding: 1024, 1024 - padding: 1024, 1025 - padding: 1536}
+        for size, block in blocks.items():
+            assert alone(npu, size, "allocated_bytes", "requested_bytes") == (block, size)
+        assert request(npu, 0).data_ptr() == 0
+
+    npu_fresh(body, npu_stack.padding, env=only(None))
+
+
+@pytest.mark.npu_requirement("allocator.pool-boundary")
+def test_a_block_is_small_up_to_1_mb_with_its_padding(npu_fresh, npu_stack):
+    def body(npu, padding):
+        pools = ("allocation.small_pool", "allocation.large_pool")
+        assert alone(npu, MB - padding, *pools) == (1, 0)
+        assert alone(npu, MB - padding + 1, *pools) == (0, 1)
+
+    npu_fresh(body, npu_stack.padding, env=only(None))
 
 
 @pytest.mark.npu_requirement("allocator.segments")
 def test_the_segment_that_a_request_reserves_from_an_empty_cache(npu_fresh):
     def body(npu):
-        reserved = []
-        for size in (1024, 2 * MB, 11 * MB):
-            live = allocate(npu, size)
-            npu.empty_cache()
-            reserved.append(current(npu, "reserved_bytes") // MB)
-            del live
-            npu.empty_cache()
-        assert reserved == [2, 20, 12]
-        assert current(npu, "reserved_bytes") == 0
+        segments = {KB: 2, 2 * MB: 20, 10 * MB - KB: 20, 10 * MB - 32: 10, 11 * MB: 12, 12 * MB + KB: 14}
+        assert {size: alone(npu, size, "reserved_bytes")[0] / MB for size in segments} == segments
 
-    npu_fresh(body, env=DEFAULTS)
+    npu_fresh(body, env=only(None))
 
 
 @pytest.mark.npu_requirement("allocator.reuse")
-def test_freed_neighbours_merge_and_serve_only_their_own_stream(npu_fresh):
+def test_freed_neighbours_merge_in_any_order(npu_fresh):
     def body(npu):
-        thirds = [allocate(npu, 6 * MB) for _ in range(3)]
-        address = thirds[0].data_ptr()
-        del thirds[2], thirds[0], thirds[0]
+        for order in itertools.permutations(range(4)):
+            quarters = {index: allocate(npu, 5 * MB) for index in range(4)}
+            address = quarters[0].data_ptr()
+            assert [each.data_ptr() - address for each in quarters.values()] == [0, 5 * MB, 10 * MB, 15 * MB]
+            for index in order:
+                del quarters[index]
+            assert allocate(npu, 20 * MB).data_ptr() == address
+        assert npu.memory_stats()["segment.all.allocated"] == 1
 
-        with npu.stream(npu.Stream()):
-            elsewhere = allocate(npu, 19 * MB)
-        assert elsewhere.data_ptr() != address
-        assert allocate(npu, 19 * MB).data_ptr() == address
-        assert current(npu, "segment") == 2
-
-    npu_fresh(body, env=DEFAULTS)
+    npu_fresh(body, env=only(None))
 
 
-@pytest.mark.parametrize("last_to_finish", [0, 1])
-@pytest.mark.npu_requirement("allocator.record-stream")
-def test_a_recorded_block_is_not_reused_until_every_stream_has_finished(npu_fresh, last_to_finish):
+@pytest.mark.npu_requirement("allocator.reuse")
+def test_a_request_gets_the_smallest_block_that_holds_it_and_of_those_the_lowest(npu_fresh):
     def body(npu):
-        streams, block = [npu.Stream(), npu.Stream()], allocate(npu, 12 * MB)
-        address = block.data_ptr()
-        with gate(npu, streams[last_to_finish]):
-            for stream in streams:
-                block.record_stream(stream)
-            del block
-            streams[1 - last_to_finish].synchronize()
-            meanwhile = allocate(npu, 12 * MB)
-            assert meanwhile.data_ptr() != address
-            assert (current(npu, "allocation"), current(npu, "active")) == (1, 2)
-        npu.synchronize()
+        blocks = [allocate(npu, size * KB) for size in (8, 1, 4, 1, 2, 1, 4, 1)]
+        eight, four, two, other_four = (each.data_ptr() for each in blocks[::2])
+        del blocks[::2]
 
-        assert allocate(npu, 12 * MB).data_ptr() == address
+        taken = [allocate(npu, size * KB) for size in (3, 4, 2, 4, 1)]
+        assert [each.data_ptr() for each in taken] == [four, other_four, two, eight, four + 3 * KB]
 
-    npu_fresh(body, env=DEFAULTS)
+    npu_fresh(body, env=only(None))
 
 
+@pytest.mark.npu_requirement("allocator.reuse")
+def test_a_block_is_split_only_if_the_rest_is_of_use_to_its_pool(npu_fresh):
+    def body(npu):
+        def taken_from(free, size):
+            npu.empty_cache()
+            hole, _neighbour = allocate(npu, free), allocate(npu, 512)
+            del hole
+            _block = allocate(npu, size)
+            return current(npu, "allocated_bytes") - 512
+
+        assert taken_from(2 * KB, 1536) == 1536
+        assert taken_from(12 * MB, 11 * MB) == 12 * MB
+        assert taken_from(12 * MB, 11 * MB - 512) == 11 * MB - 512
+
+    npu_fresh(body, env=only(None))
+
+
+@pytest.mark.npu_requirement("allocator.per-stream")
+def test_a_freed_block_serves_only_its_own_stream_and_device(npu_fresh):
+    def body(npu):
+        streams = [npu.default_stream(), npu.Stream(), npu.Stream(), npu.Stream(device=1)]
+
+        def address_on(stream):
+            with npu.stream(stream):
+                return allocate(npu, 12 * MB).data_ptr()
+
+        addresses = [address_on(each) for each in streams]
+        assert len(set(addresses)) == len(streams)
+        assert [address_on(each) for each in streams] == addresses
+        assert [npu.memory_stats(device)["segment.all.current"] for device in (0, 1)] == [3, 1]
+
+    npu_fresh(body, cards=2, env=only(None))
+
+
+@pytest.mark.npu_requirement("allocator.empty-cache")
+def test_empty_cache_keeps_a_segment_while_one_of_its_blocks_lives(npu_fresh):
+    def body(npu):
+        first, second, other = allocate(npu, 5 * MB), allocate(npu, 5 * MB).fill_(3), allocate(npu, 30 * MB)
+        view = second[-4:]
+        del first, second, other
+        npu.empty_cache()
+        assert (megabytes(npu, "reserved_bytes.large_pool"), view.cpu().tolist()) == (20, [3] * 4)
+        del view
+        npu.empty_cache()
+        assert (current(npu, "reserved_bytes"), current(npu, "segment")) == (0, 0)
+
+    npu_fresh(body, env=only(None))
+
+
+@pytest.mark.parametrize("setting", [None, "expandable_segments:True"])
 @pytest.mark.npu_requirement("allocator.out-of-memory")
-def test_a_request_larger_than_the_card_raises_and_is_counted(npu_fresh):
+def test_a_request_larger_than_the_card_raises_and_is_counted(npu_fresh, setting):
     def body(npu):
-        with pytest.raises(torch.OutOfMemoryError, match="NPU out of memory"):
-            allocate(npu, 1 << 40)
-        assert npu.memory_stats()["num_ooms"] == 1
+        allocate(npu, 30 * MB)
+        for attempts in (1, 2):
+            with pytest.raises(torch.OutOfMemoryError, match="NPU out of memory"):
+                request(npu, npu.mem_get_info()[1] + MB)
+            stats = npu.memory_stats()
+            assert (stats["num_ooms"], stats["num_alloc_retries"]) == (attempts, attempts)
+        assert current(npu, "allocated_bytes") == 0
         assert allocate(npu, MB).fill_(3).cpu().unique().tolist() == [3]
 
-    npu_fresh(body, env=DEFAULTS)
+    npu_fresh(body, env=only(setting))
 
 
-@pytest.mark.npu_requirement("pinned.caching")
-def test_pinned_buffers_round_to_a_power_of_two_and_are_reused_at_once(npu_fresh):
+@pytest.mark.npu_requirement("allocator.statistics")
+def test_a_statistic_keeps_its_peak_and_its_totals(npu_fresh):
     def body(npu):
-        def allocated():
-            return npu.host_memory_stats()["allocated_bytes.current"]
+        def figures(name):
+            return [npu.memory_stats()[f"{name}.{part}"] for part in ("current", "peak", "allocated", "freed")]
 
-        npu.empty([1])
-        live, freed = (npu.empty_pinned([1025], torch.uint8) for _ in range(2))
-        address = freed.data_ptr()
-        del freed
-        assert npu.empty_pinned([2048], torch.uint8).data_ptr() == address != live.data_ptr()
-        assert allocated() == 2 * 2048
-        npu.host_empty_cache()
-        assert allocated() == 2048
+        blocks = [allocate(npu, size) for size in (KB, 2 * KB, 12 * MB)]
+        del blocks[1:]
+        blocks.append(allocate(npu, 512))
+        assert figures("allocation.all") == figures("active.all") == [2, 3, 4, 2]
+        assert figures("allocated_bytes.small_pool") == figures("active_bytes.small_pool") == [1536, 3072, 3584, 2048]
+        assert figures("reserved_bytes.large_pool") == [12 * MB, 12 * MB, 12 * MB, 0]
+        assert figures("oversize_allocations") == figures("oversize_segments") == [0] * 4
+        assert [npu.memory_stats()[each] for each in ("num_ooms", "num_alloc_retries", "max_split_size")] == [0, 0, -1]
 
-    npu_fresh(body, env=DEFAULTS)
+    npu_fresh(body, env=only(None))
+
+
+SIZES = st.sampled_from([1, 480, 481, 70_000, MB - 32, MB, 3 * MB + 512, 9 * MB, 17 * MB, 41 * MB])
+STEPS = st.lists(
+    st.tuples(st.sampled_from(["allocate", "allocate", "free", "empty_cache"]), SIZES), min_size=12, max_size=30
+)
+
+
+@pytest.mark.parametrize("setting", [None, "expandable_segments:True", "max_split_size_mb:30"])
+@pytest.mark.npu_requirement("allocator.statistics")
+@across_processes(max_examples=4)
+@given(steps=STEPS)
+def test_any_program_keeps_its_blocks_apart_and_its_figures_true(npu_fresh, setting, steps):
+    def check(npu, live):
+        spans = sorted((tensor.data_ptr(), tensor.data_ptr() + len(tensor)) for tensor in live.values())
+        assert all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
+        blocks = [block for segment in npu.memory_snapshot() for block in segment["blocks"]]
+        taken = [block for block in blocks if block["state"] == "active_allocated"]
+        assert sorted(block["address"] for block in taken) == [start for start, _ in spans]
+        assert current(npu, "allocated_bytes") == sum(block["size"] for block in taken)
+        assert current(npu, "reserved_bytes") == sum(block["size"] for block in blocks)
+        assert current(npu, "requested_bytes") == sum(map(len, live.values()))
+
+    def body(npu):
+        live = {0: request(npu, 1).fill_(0)}
+        for mark, (action, size) in enumerate(steps, start=1):
+            if action == "allocate":
+                live[mark] = request(npu, size)
+                live[mark][-1:].fill_(mark)
+            elif action == "empty_cache":
+                npu.empty_cache()
+            elif live:
+                del live[list(live)[size % len(live)]]
+            check(npu, live)
+        assert [tensor[-1].item() for tensor in live.values()] == list(live)
+
+    npu_fresh(body, env=only(setting))

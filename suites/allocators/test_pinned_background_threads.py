@@ -55,7 +55,7 @@ def active_buffers_when_left_alone(npu, seconds):
 
 @both_modes
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.npu_requirement("pinned.not-reused-while-pending")
+@pytest.mark.npu_requirement("pinned.not-reused-while-pending", "field.pinned-reuse")
 def test_200_copies_over_8_streams_each_arrive(npu_ranks, background, schedule):
     def body(npu):
         streams = [npu.Stream() for _ in range(STREAMS)]
@@ -71,7 +71,7 @@ def test_200_copies_over_8_streams_each_arrive(npu_ranks, background, schedule):
 
 
 @both_modes
-@pytest.mark.npu_requirement("pinned.background-reclaim")
+@pytest.mark.npu_requirement("pinned.background-reclaim", "pinned.inline-reclaim")
 def test_only_the_thread_takes_buffers_back_unprompted(npu_fresh, background):
     def body(npu):
         streams = [npu.Stream() for _ in range(STREAMS)]

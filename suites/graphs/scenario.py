@@ -24,8 +24,8 @@ any_lengths = st.lists(st.tuples(_batch_lengths, _batch_lengths), min_size=4, ma
 routes = pytest.mark.parametrize(
     "route",
     [
-        pytest.param("compiler-free", marks=pytest.mark.npu_needs("update-plan")),
-        pytest.param("ascendc", marks=pytest.mark.npu_needs("update-plan", "ascendc-backend")),
+        pytest.param("compiler-free", marks=pytest.mark.npu_needs("update-plan", "value-wait")),
+        pytest.param("ascendc", marks=pytest.mark.npu_needs("update-plan", "value-wait", "ascendc-backend")),
     ],
 )
 

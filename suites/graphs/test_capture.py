@@ -3,19 +3,20 @@
 import pytest
 
 from npu_cts.fixtures import EXACT, NOT_BLOCKING, SCHEDULES, assert_close, gate, torch
+from npu_cts.suites.graphs.graphed import data
 
 pytestmark = pytest.mark.npu
-DATA = [1.0, 2.0, 3.0]
 
 
 def capture_increment(npu):
-    counter, graph = npu.to_device(torch.zeros(1)), npu.NPUGraph()
+    counter, graph = npu.to_device(torch.zeros(1, dtype=torch.int32)), npu.NPUGraph()
     with npu.graph(graph):
         counter += 1
     return counter, graph
 
 
-@pytest.mark.npu_requirement("graph.runs-only-on-replay")
+@pytest.mark.smoke
+@pytest.mark.npu_requirement("graph.runs-only-on-replay", "graph.restores-stream")
 def test_captured_work_runs_once_for_each_replay(npu_ranks):
     def body(npu):
         before = npu.current_stream()
@@ -31,7 +32,7 @@ def test_captured_work_runs_once_for_each_replay(npu_ranks):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.npu_requirement("graph.replays-on-current-stream")
+@pytest.mark.npu_requirement("graph.replays-on-current-stream", "graph.reads-current-inputs")
 def test_a_replay_is_in_order_on_the_current_stream(npu_ranks, schedule):
     def body(npu):
         counter, graph = capture_increment(npu)
@@ -45,48 +46,70 @@ def test_a_replay_is_in_order_on_the_current_stream(npu_ranks, schedule):
     npu_ranks(body, schedule=schedule, env=NOT_BLOCKING)
 
 
-@pytest.mark.parametrize("queue", ["0", "1"])
-@pytest.mark.parametrize("schedule", ["awaited-first", "others-first"])
-@pytest.mark.npu_requirement("graph.side-streams")
-def test_a_graph_can_fork_a_side_stream_and_join_it(npu_ranks, queue, schedule):
+@pytest.mark.npu_requirement("graph.replays-on-current-stream")
+def test_a_graph_replays_on_its_own_device_whichever_is_current(npu_ranks):
     def body(npu):
-        source, graph = npu.to_device(torch.zeros(3)), npu.NPUGraph()
-        origin, side = npu.Stream(), npu.Stream()
-        with npu.graph(graph, stream=origin):
-            doubled = source * 2
-            side.wait_stream(origin)
-            with npu.stream(side):
-                shifted = doubled + 1
-            origin.wait_stream(side)
-            result = shifted * doubled
-
-        for scale in (1, 5):
-            data = torch.tensor(DATA) * scale
-            source.copy_(data)
-            graph.replay()
-            assert_close(result, (data * 2 + 1) * data * 2, EXACT)
-
-    npu_ranks(body, schedule=schedule, env={"TASK_QUEUE_ENABLE": queue})
-
-
-@pytest.mark.npu_requirement("graph.private-memory")
-def test_a_replay_does_not_write_over_later_allocations(npu_ranks):
-    def body(npu):
-        source, graph, stream = npu.to_device(torch.tensor(DATA)), npu.NPUGraph(), npu.Stream()
+        npu.set_device(1)
+        counter, graph, stream = npu.to_device(data(0)), npu.NPUGraph(), npu.Stream()
         with npu.graph(graph, stream=stream):
-            result = (source + 1) * 2  # The sum is freed here, and each replay writes it again.
-        npu.empty_cache()
-
-        with npu.stream(stream):
-            bystanders = [npu.to_device(torch.full((3,), 7.0)) for _ in range(4)]
+            counter += 1
+        with gate(npu):
+            counter *= 2
+            npu.set_device(0)
             graph.replay()
-            assert_close(result, (torch.tensor(DATA) + 1) * 2, EXACT)
-            assert [each.cpu().tolist() for each in bystanders] == [[7.0] * 3] * 4
+            assert npu.current_device() == 0
+        assert_close(counter, data(0) * 2 + 1, EXACT)
+
+    npu_ranks(body, cards=2, env=NOT_BLOCKING)
+
+
+@pytest.mark.npu_requirement("graph.blocking-replay")
+def test_under_launch_blocking_a_replay_has_finished_when_it_returns(npu_ranks):
+    def body(npu):
+        counter, graph, on_host = npu.to_device(data(0)), npu.NPUGraph(), npu.empty_pinned([8], torch.int32)
+        with npu.graph(graph):
+            on_host.copy_(counter.add_(10), non_blocking=True)
+        for step in (1, 2):
+            graph.replay()
+            assert on_host.tolist() == data(step).tolist()
+
+    npu_ranks(body, env={"ASCEND_LAUNCH_BLOCKING": "1"}, schedule="awaited-first")
+
+
+@pytest.mark.npu_requirement("graph.restores-stream")
+def test_an_error_in_a_capture_passes_through_and_restores_the_stream(npu_ranks):
+    def body(npu):
+        outer, own = npu.Stream(), npu.Stream()
+        with npu.stream(outer):
+            with pytest.raises(KeyError), npu.graph(npu.NPUGraph(), stream=own):  # noqa: PT012
+                assert npu.current_stream() == own
+                raise KeyError
+            assert npu.current_stream() == outer
+        counter, graph = capture_increment(npu)
+        graph.replay()
+        assert counter.item() == 1
 
     npu_ranks(body)
 
 
-@pytest.mark.npu_requirement("graph.life-cycle")
+@pytest.mark.npu_needs("tree-logs")
+@pytest.mark.npu_requirement("graph.logs")
+def test_a_capture_logs_how_it_ended(npu_ranks):
+    def body(npu):
+        capture_increment(npu)
+        with pytest.raises(KeyError), npu.graph(npu.NPUGraph(), npu.graph_pool_handle(), None, True, "relaxed"):
+            raise KeyError
+
+    (result,) = npu_ranks(body, logs=True)
+    start = "NPUGRAPH Capture device="
+    result.log.assert_order(start, "NPUGraph: capture completed", start, "NPUGraph: ERROR")
+    result.log.assert_count("NPUGraph: capture completed", 1)
+    first, second = result.log.fields(start)
+    assert first == {"device": "0", "pool": "()", "mode": "global", "auto_dispatch": "False"}
+    assert (second["pool"][:4], second["mode"], second["auto_dispatch"]) == ("((0,", "relaxed", "True")
+
+
+@pytest.mark.npu_requirement("graph.life-cycle", "graph.empty-refuses")
 def test_an_empty_graph_refuses_replay_and_a_full_one_refuses_capture(npu_ranks):
     def assert_empty(graph):
         for call in (graph.replay, graph.pool):
@@ -109,7 +132,7 @@ def test_an_empty_graph_refuses_replay_and_a_full_one_refuses_capture(npu_ranks)
     npu_ranks(body)
 
 
-@pytest.mark.npu_requirement("graph.capture-rules")
+@pytest.mark.npu_requirement("graph.capture-rules", "graph.no-default-stream")
 def test_a_capture_begins_and_ends_on_one_stream_of_its_own(npu_fresh):
     def body(npu):
         graph, own, other = npu.NPUGraph(), npu.Stream(), npu.Stream()
@@ -119,6 +142,8 @@ def test_a_capture_begins_and_ends_on_one_stream_of_its_own(npu_fresh):
             with pytest.raises(RuntimeError, match="Unknown capture error mode"):
                 graph.capture_begin(capture_error_mode="strict")
             graph.capture_begin()
+            with pytest.raises(RuntimeError, match="without a preceding successful capture"):
+                graph.pool()
             with npu.stream(other), pytest.raises(RuntimeError, match="same stream it began on"):
                 graph.capture_end()
             graph.capture_end()
@@ -126,10 +151,16 @@ def test_a_capture_begins_and_ends_on_one_stream_of_its_own(npu_fresh):
     npu_fresh(body)
 
 
-@pytest.mark.npu_requirement("graph.capture-rules")
-def test_queue_level_2_refuses_a_capture(npu_fresh):
-    def body(npu):
+@pytest.mark.npu_requirement("graph.no-queue-level-2")
+def test_queue_level_2_refuses_a_capture_unless_launches_block(npu_fresh):
+    def refused(npu):
         with npu.stream(npu.Stream()), pytest.raises(RuntimeError, match="TASK_QUEUE_ENABLE = 2"):
             npu.NPUGraph().capture_begin()
 
-    npu_fresh(body, env={"TASK_QUEUE_ENABLE": "2", **NOT_BLOCKING})
+    def accepted(npu):
+        counter, graph = capture_increment(npu)
+        graph.replay()
+        assert counter.item() == 1
+
+    npu_fresh(refused, env={"TASK_QUEUE_ENABLE": "2", **NOT_BLOCKING})
+    npu_fresh(accepted, env={"TASK_QUEUE_ENABLE": "2", "ASCEND_LAUNCH_BLOCKING": "1"})

@@ -9,7 +9,7 @@ from npu_cts.fixtures.properties import across_processes
 from npu_cts.suites.graphs import scenario
 from npu_cts.suites.graphs.scenario import LENGTHS, routes
 
-pytestmark = pytest.mark.npu
+pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("value-wait")]
 DEFERRED_LINE = "NPUGRAPH-TREE ACLGraph update deferred until after replay"
 BEFORE_LINE = "NPUGRAPH-TREE ACLGraph update before replay"
 REPLAY_LINE, UPDATE_LINE = "NPUGRAPH Replay graph_id=", "NPUGraph: updating graph"
@@ -35,7 +35,7 @@ def order_of_each_call(npu, route):
 @routes
 @both_modes
 @pytest.mark.npu_needs("deferred-update")
-@pytest.mark.npu_requirement("update.order")
+@pytest.mark.npu_requirement("update.order", "update.blocking-order", "update.recording-first")
 def test_the_order_of_replay_and_update(npu_fresh, route, blocking):
     (result,) = npu_fresh(order_of_each_call, route, env=launch_mode(blocking))
 

@@ -5,12 +5,13 @@ import re
 import pytest
 from hypothesis import example, given
 
-from npu_cts.fixtures import EXACT, assert_close, torch, watch_graphs
+from npu_cts.fixtures import EXACT, assert_close, watch_graphs
 from npu_cts.fixtures.properties import across_processes
 from npu_cts.suites.graphs import scenario
+from npu_cts.suites.graphs.graphed import Graphed, data
 from npu_cts.suites.graphs.scenario import LENGTHS, routes
 
-pytestmark = pytest.mark.npu
+pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("graph-tree")]
 MOST_KEYS = 2
 """A compiler may take the first lengths for constants, and generalise on the second call."""
 
@@ -66,21 +67,35 @@ def test_no_key_holds_a_length(npu_ranks, route):
     log.assert_order("state=WARMUP", "state=RECORDING", "state=EXECUTION")
 
 
+@pytest.mark.parametrize("calls", [[(2,), (3,)], [(2, 5), (3, 5), (2, 7)]], ids=["one-int", "two-ints"])
 @pytest.mark.npu_requirement("tree.other-ints-make-keys")
-def test_an_int_outside_the_plan_makes_a_key(npu_ranks):
+def test_an_int_outside_the_plan_makes_a_key(npu_ranks, calls):
+    def function(tensor, factor, offset=0):
+        return tensor * factor + offset
+
     def body(npu):
-        def model(inputs):
-            tensor, factor = inputs
-            inputs.clear()
-            return [tensor * factor]
-
-        graphed = npu.graphify(model, outputs=1)
+        graphed = Graphed(npu, function)
         with watch_graphs(npu) as seen:
-            for call, factor in enumerate([2, 2, 2, 3, 3, 3, 2, 3]):
+            for step, ints in enumerate(calls * 4):
                 npu.mark_step_begin()
-                data = torch.arange(4.0) + call
-                assert_close(graphed([npu.to_device(data), factor])[0], data * factor, EXACT)
+                assert_close(graphed(npu.to_device(data(step)), *ints), function(data(step), *ints), EXACT)
 
-        assert (seen.graphs, seen.replays, seen.updates) == (2, 6, 0)
+        assert (seen.graphs, seen.replays, seen.updates) == (len(calls), 3 * len(calls), 0)
 
     npu_ranks(body)
+
+
+@pytest.mark.npu_needs("tree-logs")
+@pytest.mark.npu_requirement("tree.logs")
+def test_the_log_names_each_key_and_each_repeated_warm_up(npu_ranks):
+    def body(npu):
+        graphed, x = Graphed(npu, lambda x, *ints: x + sum(ints)), npu.to_device(data(0))
+        _outputs = [graphed(x, 7), graphed(x, 7), graphed(x, 7)]
+        Graphed(npu, lambda x, *ints: x + 1)(x, 5, 6)
+        Graphed(npu, lambda x: x + 1)(x)
+
+    (result,) = npu_ranks(body, logs=True)
+    assert [each["key"] for each in result.log.fields("NPUGRAPH-TREE Compile recording")] == ["7", "(5, 6)", "None"]
+    result.log.assert_count("NPUGRAPH-TREE Warmup Running warmup", 3)
+    result.log.assert_count("NPUGRAPH-TREE Eager Running eager", 2)
+    assert [each["node"] for each in result.log.fields("state=WARMUP")] == [f"GraphID(id={-n})" for n in range(1, 6)]

@@ -8,7 +8,7 @@ from npu_cts.fixtures.properties import across_processes
 from npu_cts.suites.graphs import scenario
 from npu_cts.suites.graphs.scenario import LENGTHS, routes
 
-pytestmark = pytest.mark.npu
+pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("value-wait")]
 
 
 def replay_through_the_tree(npu, route, lengths):
@@ -56,7 +56,7 @@ def test_the_tree_is_right_for_any_lengths(npu_ranks, lengths):
     npu_ranks(replay_through_the_tree, "compiler-free", lengths)
 
 
-@pytest.mark.npu_requirement("graph.updated-replay-equals-eager")
+@pytest.mark.npu_requirement("graph.updated-replay-equals-eager", "graph.reads-current-inputs")
 def test_an_updated_graph_equals_eager_and_the_oracle(npu_ranks):
     npu_ranks(replay_a_plain_graph, LENGTHS)
 

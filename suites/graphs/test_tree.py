@@ -1,4 +1,4 @@
-"""The graph tree's paths: phases, branches, the life of outputs, and the plans that it refuses."""
+"""The graph tree's paths: phases, branches, and the life of outputs."""
 
 import pytest
 from hypothesis import given
@@ -6,33 +6,12 @@ from hypothesis import strategies as st
 
 from npu_cts.fixtures import EXACT, assert_close, torch, watch_graphs
 from npu_cts.fixtures.properties import across_processes
-from npu_cts.suites.graphs import scenario
+from npu_cts.suites.graphs.graphed import Graphed, data
 
-pytestmark = pytest.mark.npu
-
-
-class Graphed:
-    """A function of tensors, through the tree. Its Python runs only in a warm-up or a recording."""
-
-    def __init__(self, npu, function, **options):
-        self.python_runs = 0
-
-        def model(inputs):
-            self.python_runs += 1
-            arguments = list(inputs)
-            inputs.clear()
-            return [function(*arguments)]
-
-        self._call = npu.graphify(model, outputs=1, **options)
-
-    def __call__(self, *arguments):
-        return self._call(list(arguments))[0]
+pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("graph-tree")]
 
 
-def data(step):
-    return torch.arange(6.0) + 10 * step
-
-
+@pytest.mark.smoke
 @pytest.mark.npu_requirement("tree.phases")
 def test_a_key_warms_up_then_records_then_replays(npu_ranks):
     def body(npu):
@@ -66,18 +45,20 @@ def test_a_path_ends_when_its_outputs_are_dead_and_not_before(npu_ranks):
     npu_ranks(body)
 
 
-@pytest.mark.npu_requirement("tree.stale-outputs")
+@pytest.mark.npu_requirement("tree.stale-outputs", "tree.marked-step")
 def test_a_new_step_makes_warm_up_and_recording_outputs_raise(npu_ranks):
     def body(npu):
         double, outputs = Graphed(npu, lambda x: x * 2), []
-        for step in range(3):
+        for step in range(4):
             npu.mark_step_begin()
             outputs.append(double(npu.to_device(data(step))))
 
         for stale in outputs[:2]:
             with pytest.raises(RuntimeError, match="overwritten by a subsequent run"):
                 stale + 1
-        assert_close(outputs[2], data(2) * 2, EXACT)
+        # A replay's output is overwritten without notice.
+        for output in outputs[2:]:
+            assert_close(output, data(3) * 2, EXACT)
 
     npu_ranks(body)
 
@@ -136,67 +117,96 @@ def test_outputs_live_through_their_generation_on_any_path(npu_ranks, generation
     npu_ranks(body)
 
 
-@pytest.mark.npu_requirement("tree.static-inputs")
-def test_a_parameter_is_read_in_place_and_records_again_when_it_moves(npu_ranks):
+@pytest.mark.npu_requirement("tree.live-outputs", "tree.paths")
+def test_a_child_is_recorded_again_when_an_output_that_was_dead_is_alive(npu_ranks):
     def body(npu):
-        scale = Graphed(npu, lambda weight, x: x * weight, static_inputs=[0])
-        weights, x = [npu.to_device(torch.zeros(6)) for _ in range(2)], npu.to_device(data(0))
+        split, double = Graphed(npu, lambda x: [x + 1, x + 2], outputs=2), Graphed(npu, lambda x: x * 2)
         runs = []
-        for step, which in enumerate([0, 0, 0, 1, 1, 0]):
+        for step, kept in enumerate([1, 1, 1, 2, 2, 1]):
             npu.mark_step_begin()
-            weights[which].fill_(step)
-            assert_close(scale(weights[which], x), data(0) * step, EXACT)
-            runs.append(scale.python_runs)
+            outputs = split(npu.to_device(data(step)))[:kept]
+            assert_close(double(outputs[0]), (data(step) + 1) * 2, EXACT)
+            assert_close(outputs[-1], data(step) + kept, EXACT)
+            runs.append(double.python_runs)
+            del outputs
 
         assert runs == [1, 2, 2, 3, 3, 3]
 
     npu_ranks(body)
 
 
-@pytest.mark.npu_requirement("tree.mutation")
-def test_a_function_that_changes_an_ordinary_input_runs_eagerly(npu_ranks):
+@pytest.mark.npu_requirement("tree.live-outputs", "tree.paths")
+def test_a_child_serves_a_call_at_which_more_outputs_are_dead(npu_ranks):
     def body(npu):
-        increment, x = Graphed(npu, lambda x: x.add_(1) * 2, mutated_inputs=[0]), npu.to_device(data(0))
-        for step in range(1, 5):
+        split, double = Graphed(npu, lambda x: [x + 1, x + 2], outputs=2), Graphed(npu, lambda x: x * 2)
+        for step, kept in enumerate([2, 2, 1, 1]):
             npu.mark_step_begin()
-            assert_close(increment(x), (data(0) + step) * 2, EXACT)
-            assert_close(x, data(0) + step, EXACT)
+            outputs = split(npu.to_device(data(step)))[:kept]
+            assert_close(double(outputs[0]), (data(step) + 1) * 2, EXACT)
+            del outputs
+
+        assert double.python_runs == 2
 
     npu_ranks(body)
 
 
-def entry(op="npu_fused_infer_attention_score_v2.out", **updates):
-    return {"op": op, "updates": updates}
-
-
-CONSTANT = {"kind": "constant", "value": [5, 6]}
-BAD_PLANS = {
-    "missing ACLGraph update plan": None,
-    "length mismatch": [entry(actual_seq_kvlen=CONSTANT)] * 2,
-    "op mismatch": [entry("npu_fused_infer_attention_score", actual_seq_kvlen=CONSTANT)],
-    "has no updates": [entry()],
-    "cannot consume": [entry(context_lens=CONSTANT)],
-    "invalid plan entry": [entry(7, actual_seq_kvlen=CONSTANT)],
-    "invalid source": [entry(actual_seq_kvlen=[5, 6])],
-    "unsupported constant": [entry(actual_seq_kvlen={"kind": "constant", "value": {5}})],
-    "out of range": [entry(actual_seq_kvlen={"kind": "input", "index": 3})],
-}
-
-
-@pytest.mark.parametrize("fragment", BAD_PLANS)
-@pytest.mark.npu_needs("update-plan")
-@pytest.mark.npu_requirement("tree.bad-plans")
-def test_a_plan_that_does_not_fit_is_refused_by_the_recording(npu_ranks, fragment):
-    def warm_up_and_record(npu, plan):
-        (step,), attention = scenario.make_steps(npu, [([9, 9], [5, 6])]), scenario.attention_of(npu)
-        graphed = Graphed(npu, lambda *tensors: attention(*tensors, [9, 9], [5, 6]), plan=plan)
-        for _ in range(2):
-            npu.mark_step_begin()
-            scenario.check_output(npu, step, graphed(*step.device))
+@pytest.mark.npu_requirement("tree.live-outputs")
+def test_outputs_can_be_views_of_each_other_or_of_a_parameter_or_empty(npu_ranks):
+    def function(weight, x):
+        total = x + weight
+        return [total, total[4:], weight[4:], x.new_empty(0), None]
 
     def body(npu):
-        warm_up_and_record(npu, [entry(actual_seq_kvlen=CONSTANT)])
-        with pytest.raises(RuntimeError, match=fragment):
-            warm_up_and_record(npu, BAD_PLANS[fragment])
+        graphed, weight = Graphed(npu, function, outputs=5, static_inputs=[0]), npu.to_device(data(5))
+        views_of_weight = []
+        for step in range(4):
+            npu.mark_step_begin()
+            total, half, of_weight, empty, nothing = graphed(weight, npu.to_device(data(step)))
+            half += 1
+            assert_close(total, data(step) + data(5) + (torch.arange(8) >= 4), EXACT)
+            assert (of_weight.data_ptr(), empty.numel(), nothing) == (weight[4:].data_ptr(), 0, None)
+            views_of_weight.append(of_weight)
+
+        assert graphed.python_runs == 2
+        assert_close(weight, data(5), EXACT)
 
     npu_ranks(body)
+
+
+@pytest.mark.npu_requirement("tree.phases")
+def test_after_a_warm_up_the_rest_of_its_path_warms_up_too(npu_ranks):
+    def body(npu):
+        old, new = Graphed(npu, lambda x: x * 2), Graphed(npu, lambda x: x + 1)
+        replays = []
+        for step, path in enumerate([[old], [old], [new, old], [new, old], [new, old]]):
+            npu.mark_step_begin()
+            value = npu.to_device(data(step))
+            with watch_graphs(npu) as seen:
+                for function in path:
+                    value = function(value)
+            assert_close(value, (data(step) + len(path) - 1) * 2, EXACT)
+            replays.append(seen.replays)
+
+        assert replays == [0, 1, 0, 2, 2]
+        assert (old.python_runs, new.python_runs) == (4, 2)
+
+    npu_ranks(body)
+
+
+@pytest.mark.npu_requirement("tree.equals-eager")
+def test_each_device_has_a_tree_of_its_own(npu_ranks):
+    def body(npu):
+        functions = {}
+        for step in range(3):
+            npu.mark_step_begin()
+            outputs = []
+            for device in (0, 1):
+                npu.set_device(device)
+                function = functions.setdefault(device, Graphed(npu, lambda x: x * 2))
+                outputs.append(function(npu.to_device(data(step + device))))
+            for device, output in enumerate(outputs):
+                assert_close(output, data(step + device) * 2, EXACT)
+
+        assert [each.python_runs for each in functions.values()] == [2, 2]
+
+    npu_ranks(body, cards=2)

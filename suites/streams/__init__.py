@@ -1,1 +1,1 @@
-"""Stream pools, and the streams of process groups."""
+"""Streams, events, copies, and the streams of process groups."""

@@ -6,27 +6,15 @@ from hypothesis import strategies as st
 
 from npu_cts.fixtures import EXACT, NOT_BLOCKING, SCHEDULES, assert_close, gate, torch
 from npu_cts.fixtures.properties import across_processes
+from npu_cts.suites.streams.shares import check_all_reduce, draws_by, share_of, total, transfer
 
 pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("coll-stream-id")]
 either_order = pytest.mark.parametrize("ask_first", [True, False], ids=["asked-first", "collective-first"])
 
 
-def share_of(rank, scale=1):
-    return torch.arange(1.0, 9.0) * 10**rank * scale
-
-
-def total(scale=1):
-    return share_of(0, scale) + share_of(1, scale)
-
-
-def check_all_reduce(npu, group, scale=1):
-    tensor = npu.to_device(share_of(npu.rank, scale))
-    group.all_reduce(tensor)
-    assert_close(tensor, total(scale), EXACT, "the sum over ranks")
-
-
 @either_order
-@pytest.mark.npu_requirement("collective.one-id")
+@pytest.mark.smoke
+@pytest.mark.npu_requirement("collective.one-id", "collective.id-is-stable")
 def test_the_id_never_changes(npu_ranks, ask_first):
     def body(npu):
         group = npu.new_group()
@@ -45,14 +33,7 @@ def test_the_id_never_changes(npu_ranks, ask_first):
 def test_asking_again_draws_no_stream(npu_ranks):
     def body(npu):
         group = npu.new_group()
-        first = npu.Stream()
-        group.get_coll_stream_id(npu.device)
-        pool = [npu.Stream() for _ in range(64)]
-        period = pool[1:].index(pool[0]) + 1
-        assert pool[period - 2] == first, "control: the first request takes one stream from this pool"
-
-        group.get_coll_stream_id(npu.device)
-        assert npu.Stream() == pool[64 % period]
+        assert [draws_by(npu, lambda: group.get_coll_stream_id(npu.device)) for _ in range(3)] == [1, 0, 0]
 
     npu_ranks(body, ranks=2, env={"TORCH_HCCL_HIGH_PRIORITY": None})
 
@@ -66,7 +47,7 @@ def test_collectives_run_on_the_stream_of_that_id(npu_ranks, ask_first, schedule
         if not ask_first:
             check_all_reduce(npu, group)
         its_stream = npu.stream_with_id(group.get_coll_stream_id(npu.device))
-        tensor, late_share = npu.to_device(torch.full((8,), -1.0)), npu.to_device(share_of(npu.rank))
+        tensor, late_share = npu.to_device(torch.full((8,), -1, dtype=torch.int32)), npu.to_device(share_of(npu.rank))
 
         # Nothing but being on this stream puts the collective after the copy and before the clone.
         with gate(npu, its_stream):
@@ -85,12 +66,12 @@ def test_collectives_run_on_the_stream_of_that_id(npu_ranks, ask_first, schedule
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.npu_requirement("collective.ordered-with-caller")
+@pytest.mark.npu_requirement("collective.ordered-with-caller", "collective.wait")
 def test_a_collective_is_ordered_with_the_callers_stream(npu_ranks, schedule):
     def body(npu):
         group = npu.new_group()
         check_all_reduce(npu, group)
-        tensor, late_share = npu.to_device(torch.full((8,), -1.0)), npu.to_device(share_of(npu.rank))
+        tensor, late_share = npu.to_device(torch.full((8,), -1, dtype=torch.int32)), npu.to_device(share_of(npu.rank))
 
         with gate(npu):
             tensor.copy_(late_share)
@@ -102,22 +83,117 @@ def test_a_collective_is_ordered_with_the_callers_stream(npu_ranks, schedule):
     npu_ranks(body, ranks=2, schedule=schedule, env=NOT_BLOCKING)
 
 
-@pytest.mark.npu_requirement("collective.transfers-have-own-stream")
-def test_transfers_with_one_peer_share_a_stream_of_their_own(npu_ranks):
+@pytest.mark.npu_requirement("collective.wait")
+def test_wait_holds_the_current_stream_and_no_other(npu_ranks):
     def body(npu):
-        group, peer = npu.new_group(), 1 - npu.rank
-        assert group.get_p2p_stream_id(npu.device, peer, 0) == -1
-        ids = []
-        for sender in (0, 1):
-            tensor = npu.to_device(share_of(npu.rank))
-            (group.send if npu.rank == sender else group.recv)(tensor, peer)
-            assert_close(tensor, share_of(sender), EXACT)
-            ids.append(group.get_p2p_stream_id(npu.device, peer, 0))
+        group, waiter = npu.new_group(), npu.Stream(priority=-1)
+        check_all_reduce(npu, group)
+        tensor = npu.to_device(share_of(npu.rank))
 
-        assert ids[0] == ids[1]
-        assert ids[0] not in (-1, group.get_coll_stream_id(npu.device))
+        with gate(npu, npu.stream_with_id(group.get_coll_stream_id(npu.device))):
+            work = group.all_reduce(tensor, async_op=True)
+            with npu.stream(waiter):
+                work.wait()
+                doubled = tensor * 2
+            npu.current_stream().synchronize()
+            assert not waiter.query()
+        waiter.synchronize()
 
-    npu_ranks(body, ranks=2, env={"P2P_HCCL_BUFFSIZE": None})
+        assert_close(doubled, total(scale=2), EXACT)
+
+    npu_ranks(body, ranks=2, env={**NOT_BLOCKING, "TORCH_HCCL_HIGH_PRIORITY": None})
+
+
+@either_order
+@pytest.mark.parametrize("setting", [None, "0", "1"])
+@pytest.mark.npu_requirement("collective.high-priority")
+def test_the_variable_chooses_the_pool(npu_ranks, ask_first, setting):
+    def body(npu):
+        group = npu.new_group()
+        if ask_first:
+            group.get_coll_stream_id(npu.device)
+        check_all_reduce(npu, group)
+        high, normal = ({npu.Stream(priority=each).stream_id for _ in range(32)} for each in (-1, 0))
+        assert group.get_coll_stream_id(npu.device) in (high if setting == "1" else normal)
+
+    npu_ranks(body, ranks=2, env={"TORCH_HCCL_HIGH_PRIORITY": setting})
+
+
+@pytest.mark.npu_requirement("stream.sync-launch-pool")
+def test_a_first_collective_on_a_sync_launch_stream_takes_another_of_them(npu_ranks):
+    def body(npu):
+        group = npu.new_group()
+        with npu.stream(caller := npu.SyncLaunchStream()):
+            check_all_reduce(npu, group)
+        pool = {npu.SyncLaunchStream().stream_id for _ in range(4)}
+        assert group.get_coll_stream_id(npu.device) in pool - {caller.stream_id}
+
+    npu_ranks(body, ranks=2)
+
+
+@pytest.mark.npu_requirement("collective.groups-differ")
+def test_groups_share_a_stream_only_if_they_share_a_buffer_name(npu_fresh):
+    def body(npu):
+        groups = [npu.new_group(buffer_name=name) for name in ("first", "second", "first", None)]
+        for group in groups:
+            check_all_reduce(npu, group)
+        ids = [group.get_coll_stream_id(npu.device) for group in groups]
+        assert [ids.index(each) for each in ids] == [0, 1, 0, 3]
+
+    npu_fresh(body, ranks=2)
+
+
+@pytest.mark.npu_requirement("collective.asking-changes-nothing")
+def test_groups_that_share_a_buffer_share_the_stream_also_when_asked_early(npu_fresh):
+    def body(npu):
+        ids = {npu.new_group(buffer_name="shared").get_coll_stream_id(npu.device) for _ in range(2)}
+        assert len(ids) == 1, f"{len(ids)} streams for one buffer"
+
+    npu_fresh(body)
+
+
+@pytest.mark.npu_requirement("collective.asking-changes-nothing")
+def test_after_an_early_answer_the_first_collective_draws_nothing(npu_ranks):
+    def body(npu):
+        group = npu.new_group()
+        group.get_coll_stream_id(npu.device)
+        draws = draws_by(npu, lambda: check_all_reduce(npu, group))
+        assert draws == 0, f"{draws} more slots taken"
+
+    npu_ranks(body, ranks=2, env={"TORCH_HCCL_HIGH_PRIORITY": None})
+
+
+@pytest.mark.npu_requirement("collective.current-device")
+def test_a_device_with_no_index_is_the_current_one(npu_ranks):
+    def body(npu):
+        group = npu.new_group()
+        asked = group.get_coll_stream_id(torch.device(npu.device.type))
+        check_all_reduce(npu, group)
+        assert asked == group.get_stream_id(), "no collective runs on that stream"
+
+    npu_ranks(body, ranks=2)
+
+
+@pytest.mark.npu_requirement("collective.ids-survive-abort")
+def test_the_ids_outlive_the_communicators(npu_fresh):
+    def body(npu):
+        group = npu.new_group()
+
+        def ids():
+            return group.get_stream_id(), group.get_stream_id(True, 1 - npu.rank)
+
+        check_all_reduce(npu, group)
+        transfer(npu, group, sender=0)
+        before = ids()
+        npu.synchronize()
+        group.abort_hccl_comm()
+        assert ids() == before
+
+        check_all_reduce(npu, group, scale=2)
+        assert ids() == before
+        assert group.get_coll_stream_id(npu.device) == before[0] != -1
+
+    npu_fresh(body, ranks=2)
 
 
 # Few enough that even a pool of eight streams does not wrap: two for each group, and the draws.

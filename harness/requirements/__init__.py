@@ -1,15 +1,20 @@
-"""The catalogue of requirements that the cases name."""
+"""The catalogue of requirements that the cases name: one file for each area."""
 
 import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from .stack import read_toml
+from ..data import read_toml
+
+AREAS = ("graphs", "streams", "allocators", "field")
 
 
 @dataclass(frozen=True)
 class Requirement:
+    area: str
+    number: str
+    """The area's initial and a serial number. Like the id, it never changes."""
     text: str
     source: str
     """Where upstream has this behaviour, under torch_npu/ unless it says otherwise."""
@@ -19,5 +24,8 @@ class Requirement:
 
 @functools.cache
 def catalogue() -> dict[str, Requirement]:
-    entries = read_toml(Path(__file__).with_name("requirements.toml"))
-    return {name: Requirement(**entry) for name, entry in entries.items()}
+    return {
+        name: Requirement(area, **entry)
+        for area in AREAS
+        for name, entry in read_toml(Path(__file__).with_name(f"{area}.toml")).items()
+    }

@@ -1,0 +1,176 @@
+"""Pinned host memory: its sizes, its cache, and its other allocators."""
+
+import pytest
+
+from npu_cts.fixtures import NOT_BLOCKING, gate, torch
+from npu_cts.suites.allocators.conf import KB, MB, only
+
+pytestmark = pytest.mark.npu
+
+
+def pin(npu, size):
+    npu.current_stream()  # Until the device starts there are no host statistics.
+    return npu.empty_pinned([size], torch.uint8)
+
+
+def held(npu, name="allocated_bytes"):
+    return npu.host_memory_stats()[f"{name}.current"]
+
+
+def alone(npu, size):
+    """The bytes held with one buffer live, and after it is freed."""
+    npu.host_empty_cache()
+    buffer = pin(npu, size)
+    while_live = held(npu)
+    del buffer
+    return while_live, held(npu)
+
+
+@pytest.mark.npu_requirement("pinned.caching")
+def test_a_buffer_rounds_up_to_a_power_of_two(npu_fresh):
+    def body(npu):
+        sizes = {0: 0, 1: 1, 2: 2, 3: 4, 1023: 1024, 1024: 1024, 1025: 2048, 5 * MB: 8 * MB}
+        assert {size: alone(npu, size)[0] for size in sizes} == sizes
+        _floats = npu.empty_pinned([3, 100], torch.float32)
+        assert (held(npu), held(npu, "allocations")) == (8 * MB + 2048, 2)
+
+    npu_fresh(body, env=only(None))
+
+
+@pytest.mark.smoke
+@pytest.mark.npu_requirement("pinned.reuse")
+def test_unused_buffers_are_reused_at_once_the_last_freed_first(npu_fresh):
+    def body(npu):
+        first, second = pin(npu, 1025), pin(npu, 1025)
+        addresses = [second.data_ptr(), first.data_ptr()]
+        del first, second
+        smaller, *again = pin(npu, 1024), pin(npu, 2048), pin(npu, 1500)
+        assert [each.data_ptr() for each in again] == addresses
+        assert smaller.data_ptr() not in addresses
+
+    npu_fresh(body, env=only(None))
+
+
+@pytest.mark.npu_requirement("pinned.statistics")
+def test_only_live_and_pending_buffers_count_as_active(npu_fresh):
+    def body(npu):
+        _live, copied, unused = (pin(npu, size) for size in (KB, 2 * KB, 4 * KB))
+        npu.empty([2 * KB], torch.uint8).copy_(copied, non_blocking=True)
+        del copied, unused
+        npu.synchronize()
+        npu.host_empty_cache()
+        active = held(npu, "active_requests"), held(npu, "active_bytes")
+        assert active == (1, KB), f"{active} requests and bytes are active"
+
+    npu_fresh(body, env=only(None))
+
+
+@pytest.mark.npu_requirement("pinned.empty-cache", "pinned.inline-reclaim")
+def test_emptying_keeps_live_and_pending_buffers(npu_fresh):
+    def body(npu):
+        live, pending, unused = (pin(npu, size).fill_(7) for size in (KB, 2 * KB, 4 * KB))
+        on_device = npu.empty([2 * KB], torch.uint8)
+        with gate(npu):
+            on_device.copy_(pending, non_blocking=True)
+            del pending, unused
+            npu.host_empty_cache()
+            assert (held(npu), held(npu, "allocations")) == (3 * KB, 2)
+        npu.synchronize()
+        active = held(npu, "active_requests")
+        npu.host_empty_cache()
+
+        assert (held(npu), held(npu, "active_requests")) == (KB, active - 1)
+        assert live.unique().tolist() == on_device.cpu().unique().tolist() == [7]
+
+    npu_fresh(body, env={**only(None), **NOT_BLOCKING})
+
+
+@pytest.mark.parametrize("setting", [None, "pinned_use_background_threads:True", "pin_memory_expandable_segments:True"])
+@pytest.mark.parametrize("last_to_finish", [0, 1])
+@pytest.mark.npu_requirement("pinned.not-reused-while-pending")
+def test_a_buffer_waits_for_every_stream_that_copies_a_part_of_it(npu_fresh, setting, last_to_finish):
+    def body(npu):
+        _below, buffer, _above = pin(npu, KB), pin(npu, KB).fill_(7), pin(npu, KB)
+        address, streams, target = buffer.data_ptr(), [npu.Stream(), npu.Stream()], npu.empty([KB], torch.uint8)
+        with gate(npu, streams[last_to_finish]):
+            for stream, part in zip(streams, (slice(0, KB - 1), slice(KB - 1, KB)), strict=True):
+                with npu.stream(stream):
+                    target[part].copy_(buffer[part], non_blocking=True)
+            del buffer
+            streams[1 - last_to_finish].synchronize()
+            npu.host_empty_cache()
+            assert pin(npu, KB).fill_(9).data_ptr() != address
+
+            # Its neighbours were in no copy.
+            neighbours = [_below.data_ptr(), _above.data_ptr()]
+            del _below
+            assert pin(npu, KB).data_ptr() == neighbours[0]
+        npu.synchronize()
+        assert target.cpu().unique().tolist() == [7]
+
+    npu_fresh(body, env={**only(setting), **NOT_BLOCKING})
+
+
+@pytest.mark.npu_needs_keys("pin_memory_expandable_segments")
+@pytest.mark.npu_requirement("pinned.expandable")
+def test_expandable_pinned_memory_splits_merges_and_grows_by_20_mb(npu_fresh):
+    def body(npu):
+        buffers = [pin(npu, size) for size in (480, 481, 10 * MB - 32, 15 * MB)]
+        start = buffers[0].data_ptr()
+        assert [each.data_ptr() - start for each in buffers] == [0, 512, 1536, 10 * MB + 1536]
+        assert held(npu) == 40 * MB
+
+        del buffers[:2]
+        exact, beyond = pin(npu, 1536 - 32), pin(npu, 1)
+        assert (exact.data_ptr(), beyond.data_ptr() - start) == (start, 25 * MB + 2048)
+        del buffers[1], beyond
+        npu.host_empty_cache()
+        assert held(npu) == 20 * MB
+
+    npu_fresh(body, env=only("pin_memory_expandable_segments:True"))
+
+
+@pytest.mark.npu_needs_keys("pinned_reserve_segment_size_mb")
+@pytest.mark.npu_requirement("pinned.limits")
+def test_buffers_come_from_the_reserve_in_steps_of_4_kb_while_it_lasts(npu_fresh):
+    def body(npu):
+        sizes = [1, 4 * KB, *(KB << shift for shift in range(3, 11)), 1]
+        buffers = [pin(npu, size) for size in sizes]
+        *inside, outside = (each.data_ptr() - buffers[0].data_ptr() for each in buffers)
+        assert inside == [0, 4 * KB, *sizes[2:-1]]
+        assert not 0 <= outside < 2 * MB
+
+        del buffers[0]
+        npu.host_empty_cache()
+        for buffer in (buffers[0], buffers[-1]):
+            copied = npu.empty(buffer.shape, torch.uint8).copy_(buffer.fill_(3), non_blocking=True)
+            assert copied.cpu().unique().tolist() == [3]
+
+    npu_fresh(body, env=only("pinned_reserve_segment_size_mb:2"))
+
+
+LIMITS = {
+    "pinned_max_round_threshold_mb:3": {3 * MB: (4 * MB, 4 * MB), 3 * MB + 1: (3 * MB + 1, 3 * MB + 1)},
+    "pinned_max_cached_size_mb:4": {3 * MB: (4 * MB, 4 * MB), 4 * MB + 1: (4 * MB + 1, 0)},
+}
+
+
+@pytest.mark.parametrize("setting", LIMITS)
+@pytest.mark.npu_needs_keys("pinned_max_cached_size_mb")
+@pytest.mark.npu_requirement("pinned.limits")
+def test_above_the_limits_a_buffer_is_not_rounded_or_not_cached(npu_fresh, setting):
+    def body(npu):
+        assert {size: alone(npu, size) for size in LIMITS[setting]} == LIMITS[setting]
+
+    npu_fresh(body, env=only(setting))
+
+
+@pytest.mark.npu_needs_keys("pinned_max_round_threshold_mb")
+@pytest.mark.npu_requirement("pinned.limits")
+def test_a_buffer_that_was_not_rounded_serves_no_larger_request(npu_fresh):
+    def body(npu):
+        address = pin(npu, 5 * MB).data_ptr()
+        larger = pin(npu, 7 * MB).data_ptr()
+        assert larger != address, "7 MB were given a block of 5 MB"
+
+    npu_fresh(body, env=only("pinned_max_round_threshold_mb:1"))

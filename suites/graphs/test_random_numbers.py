@@ -1,0 +1,87 @@
+"""A graph's random operators go on from the generator's offset in each replay."""
+
+import itertools
+
+import pytest
+
+from npu_cts.fixtures import EXACT, assert_close, assert_differs
+
+pytestmark = pytest.mark.npu
+SIZE = 2000
+
+
+def draw(tensors):
+    tensors[0].uniform_()
+    tensors[1].uniform_(2.0, 6.0)
+    tensors[2].normal_()
+    tensors[3].normal_(10.0)
+    tensors[4].uniform_()
+
+
+def capture_draws(npu):
+    tensors, graph = [npu.empty([SIZE]) for _ in range(5)], npu.NPUGraph()
+    with npu.graph(graph):
+        draw(tensors)
+    return tensors, graph
+
+
+def after(action, tensors):
+    action()
+    return [each.cpu() for each in tensors]
+
+
+@pytest.mark.smoke
+@pytest.mark.npu_requirement("graph.fresh-random-numbers")
+def test_no_two_draws_are_alike(npu_ranks):
+    def body(npu):
+        npu.manual_seed(1)
+        tensors, graph = capture_draws(npu)
+        rounds = [
+            after(action, tensors) for action in (graph.replay, graph.replay, lambda: draw(tensors), graph.replay)
+        ]
+
+        for one, other in itertools.combinations([each for drawn in rounds for each in drawn], 2):
+            assert_differs(one, other)
+        for drawn in rounds:
+            moments = [(each.mean().item(), each.std().item()) for each in drawn[:4]]
+            # More than five standard errors.
+            expected = [(0.5, 12**-0.5), (4, 4 * 12**-0.5), (0, 1), (10, 1)]
+            assert moments == [pytest.approx(each, abs=0.15) for each in expected]
+
+    npu_ranks(body)
+
+
+@pytest.mark.npu_requirement("graph.fresh-random-numbers")
+def test_replays_follow_the_seed_as_eager_execution_does(npu_ranks):
+    def body(npu):
+        tensors, graph = capture_draws(npu)
+
+        def two_rounds(seed, action):
+            npu.manual_seed(seed)
+            return after(action, tensors) + after(action, tensors)
+
+        replayed, eager = two_rounds(7, graph.replay), two_rounds(7, lambda: draw(tensors))
+        for got, expected, other in zip(replayed, eager, two_rounds(8, graph.replay), strict=True):
+            assert_close(got, expected, EXACT)
+            assert_differs(got, other, what="another seed")
+
+    npu_ranks(body)
+
+
+@pytest.mark.npu_requirement("graph.refused-while-capturing")
+def test_a_capture_refuses_a_new_seed_and_a_replay(npu_ranks):
+    def body(npu):
+        (tensors, finished), graph = capture_draws(npu), npu.NPUGraph()
+        npu.manual_seed(1000)
+        with npu.graph(graph):
+            tensors[0].uniform_()
+            npu.manual_seed(int("1000"))
+            for seed in (999, 1001):
+                with pytest.raises(RuntimeError, match="same as the original seed"):
+                    npu.manual_seed(seed)
+            with pytest.raises(RuntimeError, match="during NPU graph capture"):
+                finished.replay()
+
+        assert_differs(after(graph.replay, tensors)[0], after(graph.replay, tensors)[0])
+
+    npu_ranks(body)

@@ -1,0 +1,182 @@
+"""The order that events give. An ordinary one follows a record, and an external one is a flag."""
+
+import pytest
+
+from npu_cts.fixtures import NOT_BLOCKING, SCHEDULES, gate, torch
+
+pytestmark = pytest.mark.npu
+
+
+def zero(npu):
+    return npu.to_device(torch.zeros(1, dtype=torch.int32))
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.npu_requirement("event.orders-streams")
+def test_work_after_a_wait_sees_the_work_before_the_record(npu_ranks, schedule):
+    def body(npu):
+        value, producer, consumer = zero(npu), npu.Stream(), npu.Stream()
+        with gate(npu, producer):
+            with npu.stream(producer):
+                value.fill_(7)
+            filled = producer.record_event()
+            consumer.wait_event(filled)
+            with npu.stream(consumer):
+                seen = value + 1
+            assert (consumer.query(), filled.query()) == (False, False)
+        consumer.synchronize()
+
+        assert (consumer.query(), filled.query(), seen.item()) == (True, True, 8)
+
+    npu_ranks(body, schedule=schedule, env=NOT_BLOCKING)
+
+
+@pytest.mark.parametrize("waiter", ["stream", "host"])
+@pytest.mark.npu_requirement("event.orders-streams")
+def test_an_event_uses_the_current_stream_unless_it_is_given_one(npu_ranks, waiter):
+    def body(npu):
+        value, event, producer = zero(npu), npu.Event(), npu.Stream()
+        with gate(npu, producer), npu.stream(producer):
+            value.fill_(7)
+            event.record()
+            assert not event.query()
+        (event.wait if waiter == "stream" else event.synchronize)()
+        assert value.item() == 7
+
+        with gate(npu, producer):
+            assert producer.record_event(event) is event
+            assert not event.query()
+
+    npu_ranks(body, env=NOT_BLOCKING)
+
+
+@pytest.mark.npu_requirement("event.unrecorded")
+def test_an_unrecorded_event_holds_nothing_up(npu_ranks):
+    def body(npu):
+        event, stream = npu.Event(), npu.Stream()
+        with gate(npu):
+            assert event.query()
+            event.synchronize()
+            stream.wait_event(event)
+            event.record()
+            stream.synchronize()
+            assert not event.query()
+
+    npu_ranks(body, env=NOT_BLOCKING)
+
+
+@pytest.mark.npu_requirement("event.record-again")
+def test_a_wait_follows_the_record_before_it_and_no_later_one(npu_ranks):
+    def body(npu):
+        event, (early, late, first, second) = npu.Event(), [npu.Stream() for _ in range(4)]
+        with gate(npu, late):
+            with gate(npu, early):
+                event.record(early)
+                first.wait_event(event)
+                event.record(late)
+                second.wait_event(event)
+                assert not first.query()
+            first.synchronize()
+            assert (second.query(), event.query()) == (False, False)
+
+    npu_ranks(body, env=NOT_BLOCKING)
+
+
+@pytest.mark.parametrize("home", [0, 1])
+@pytest.mark.npu_requirement("event.misuse")
+def test_an_event_keeps_its_device_and_another_can_wait_for_it(npu_ranks, home):
+    def body(npu):
+        npu.set_device(home)
+        event, elsewhere = npu.Event(), npu.Stream(device=1 - home)
+        with gate(npu):
+            event.record()
+            with pytest.raises(RuntimeError, match="does not match recording stream's" if home else "Event device"):
+                event.record(elsewhere)
+            elsewhere.wait_event(event)
+            assert not elsewhere.query()
+        elsewhere.synchronize()
+
+    npu_ranks(body, cards=2, env=NOT_BLOCKING)
+
+
+@pytest.mark.npu_requirement("event.error-text")
+def test_the_refusal_is_whole_for_device_0_too(npu_ranks):
+    def body(npu):
+        event = npu.current_stream().record_event()
+        with pytest.raises(RuntimeError) as refusal:
+            event.record(npu.Stream(device=1))
+        assert "does not match" in str(refusal.value), f"the message is {str(refusal.value)!r}"
+
+    npu_ranks(body, cards=2)
+
+
+@pytest.mark.npu_requirement("event.timing")
+def test_timing_needs_both_records_and_waits_for_them(npu_ranks):
+    def body(npu):
+        value, (start, end) = zero(npu), [npu.Event(enable_timing=True) for _ in range(2)]
+        start.record()
+        for one, other in ((start, end), (end, start)):
+            with pytest.raises(RuntimeError, match="Both events must be recorded"):
+                one.elapsed_time(other)
+        with npu.stream(npu.Stream()):
+            start.wait()
+            value += 1
+            end.record()
+
+        assert 0 < start.elapsed_time(end) < 60_000
+        assert value.item() == 1
+
+    npu_ranks(body)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.npu_needs("value-wait")
+@pytest.mark.npu_requirement("external-event.holds")
+def test_an_external_event_holds_each_wait_until_its_record(npu_ranks, schedule):
+    def body(npu):
+        value, event, producer, consumer = zero(npu), npu.ExternalEvent(), npu.Stream(), npu.Stream()
+        for turn in (1, 2):
+            with npu.stream(consumer):
+                event.wait()
+                event.reset()
+                seen = value + 10
+            held = not consumer.query()
+            with npu.stream(producer):
+                value.fill_(turn)
+                event.record()
+            consumer.synchronize()
+            assert (held, seen.item()) == (True, turn + 10)
+
+    npu_ranks(body, schedule=schedule, env=NOT_BLOCKING)
+
+
+@pytest.mark.npu_needs("value-wait")
+@pytest.mark.npu_requirement("external-event.one-wait")
+def test_a_second_wait_for_an_external_event_needs_a_record_between(npu_fresh):
+    def body(npu):
+        event, stream, opener = npu.ExternalEvent(), npu.Stream(), npu.Stream()
+        event.record(opener)
+        event.wait(stream)
+        stream.synchronize()
+        with pytest.raises(RuntimeError, match="multiple wait operations"):
+            event.wait(stream)
+        # torch_npu has queued the refused wait all the same.
+        event.record(opener)
+        stream.synchronize()
+
+    npu_fresh(body, env=NOT_BLOCKING)
+
+
+@pytest.mark.npu_needs("value-wait")
+@pytest.mark.npu_requirement("external-event.refusal-queues-nothing")
+def test_a_refused_wait_does_not_hold_its_stream(npu_fresh):
+    def body(npu):
+        event, first, second, opener = npu.ExternalEvent(), npu.Stream(), npu.Stream(), npu.Stream()
+        event.wait(first)
+        with pytest.raises(RuntimeError, match="multiple wait operations"):
+            event.wait(second)
+        assert second.query(), "the refused wait holds its stream"
+        event.record(opener)
+
+    npu_fresh(body, env=NOT_BLOCKING)
