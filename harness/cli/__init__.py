@@ -1,0 +1,32 @@
+"""The npu-cts command. Each module here imports what it needs only when its command runs."""
+
+from typing import Any
+
+import click
+
+from ..errors import SetupError
+from .emulate import emulate
+from .faults import faults
+from .matrix import matrix
+from .requirements import requirements
+from .run import run
+
+
+class _Refusal(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (SetupError, OSError) as error:
+            raise _Refusal(str(error)) from error
+
+
+@click.group(cls=_Commands, commands=[run, emulate, requirements, faults, matrix])
+@click.version_option(package_name="npu-cts")
+def main() -> None:
+    """A conformance suite for the runtime core of torch_npu."""

@@ -1,0 +1,54 @@
+"""npu-cts requirements."""
+
+import dataclasses
+import json
+import sys
+from collections import Counter
+
+import click
+
+from ..errors import SetupError
+from ..requirements import catalogue
+
+
+@click.command()
+@click.argument("wanted", nargs=-1, metavar="[ID|NUMBER|AREA]...")
+@click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
+def requirements(wanted: tuple[str, ...], form: str) -> None:
+    """List the requirements, each with its cases.
+
+    Exits with 1 if a requirement has no case, or a case has no requirement.
+    """
+    from ..in_process import requirements_by_case
+
+    names = {name: {name, each.number, each.area} for name, each in catalogue().items()}
+    if unknown := set(wanted).difference(*names.values()):
+        raise SetupError(f"no requirement has the id, number or area {', '.join(sorted(unknown))}")
+    by_case = requirements_by_case()
+    cases = {name: [case for case, its in by_case.items() if name in its] for name in catalogue()}
+    shown = [name for name in catalogue() if not wanted or names[name].intersection(wanted)]
+
+    if form == "json":
+        listing = [{"id": name, **dataclasses.asdict(catalogue()[name]), "cases": cases[name]} for name in shown]
+        click.echo(json.dumps(listing, indent=2))
+    else:
+        for name in shown:
+            _show(name, cases[name])
+        click.echo(f"{len(shown)} requirements, {len({case for name in shown for case in cases[name]})} cases")
+
+    gaps = [f"{name} has no case" for name, its in cases.items() if not its]
+    gaps += [f"{case} has no requirement" for case, its in by_case.items() if not its]
+    gaps += [
+        f"{case} names {name}, which is unknown" for case, its in by_case.items() for name in its if name not in cases
+    ]
+    for gap in gaps:
+        click.echo(f"FAILED: {gap}", err=True)
+    sys.exit(1 if gaps else 0)
+
+
+def _show(name: str, cases: list[str]) -> None:
+    requirement = catalogue()[name]
+    click.secho(f"{requirement.number:<4} {name} ({requirement.level})", bold=True)
+    click.echo(f"     {requirement.text}")
+    for function, count in Counter(case.partition("[")[0] for case in cases).items():
+        click.echo(f"       {function}" + f" ({count} cases)" * (count > 1))

@@ -1,0 +1,1 @@
+"""The suites on several releases of torch_npu, side by side."""
