@@ -46,7 +46,7 @@ def test_the_cache_goes_first_and_then_a_request_raises(limited):
         pytest.param((70, 30, 12, 86), 28, 168, 0, id="for-a-request-that-is-not-oversize"),
         pytest.param((30, 32, 34, 36, 12, 52), 80, 108, 0, id="the-largest-ones"),
         pytest.param((30, 32, 34, 36, 12, 52), 88, 108, 0, id="just-enough"),
-        pytest.param((30, 32, 34, 36, 12, 54), 122, 76, 0, id="three-of-them"),
+        pytest.param((30, 32, 34, 36, 12, 54), 122, 74, 0, id="three-of-them"),
         pytest.param((28, 28, 28, 50), 90, 0, 1, id="everything"),
     ],
 )
