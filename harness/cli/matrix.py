@@ -52,7 +52,7 @@ def matrix(
     """
     from ..matrix import render
     from ..matrix.columns import Column, run_column
-    from ..matrix.environments import Interpreter, interpreter_for
+    from ..matrix.environments import interpreter_for
 
     if unknown := [each for each in versions if each not in pinned_releases()]:
         known = ", ".join(pinned_releases())
@@ -66,7 +66,7 @@ def matrix(
         try:
             if label in pythons:
                 # Not resolved, as a virtual environment's interpreter is a link out of it.
-                interpreter = Interpreter(Path(os.path.abspath(str(shutil.which(label)))))
+                interpreter = Path(os.path.abspath(str(shutil.which(label))))
             else:
                 interpreter = interpreter_for(pinned_releases()[label], progress)
         except SetupError as error:

@@ -15,7 +15,7 @@ import npu_cts
 
 from ..descendants import die_with_parent
 from ..in_process import suite_settings
-from .environments import Interpreter, Progress
+from .environments import Progress
 from .recorder import DESCRIPTOR_VARIABLE
 
 OUTCOMES = ("failed", "not run", "defect", "passed", "skipped")
@@ -55,7 +55,7 @@ class Column:
         return min(outcomes, key=OUTCOMES.index, default=None)
 
 
-def run_column(label: str, interpreter: Interpreter, arguments: Sequence[str], progress: Progress) -> Column:
+def run_column(label: str, python: Path, arguments: Sequence[str], progress: Progress) -> Column:
     column = Column(label)
     with (
         tempfile.TemporaryDirectory(prefix="npu-cts-") as scratch,
@@ -66,12 +66,12 @@ def run_column(label: str, interpreter: Interpreter, arguments: Sequence[str], p
         reading, writing = os.pipe()
         environment = {
             **os.environ,
-            "PYTHONPATH": os.pathsep.join(map(str, (scratch, *interpreter.search_path))),
+            "PYTHONPATH": scratch,
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             DESCRIPTOR_VARIABLE: str(writing),
         }
         plugins = [f"-p{each}" for each in (*_PLUGINS, "no:cacheprovider")]
-        command = [interpreter.python, "-m", "pytest", *suite_settings(cached=False), *plugins, *arguments]
+        command = [python, "-m", "pytest", *suite_settings(cached=False), *plugins, *arguments]
         with open(reading, encoding="utf-8") as records:
             try:
                 with open(writing, "w"):
@@ -117,4 +117,4 @@ def _take(column: Column, record: dict[str, Any], progress: Progress) -> None:
 
 def _cause_in(output: str) -> str:
     """The last line that names an error, or else the last line."""
-    return "".join((_CAUSE.findall(output) or output.strip().splitlines())[-1:]).strip()
+    return "".join((_CAUSE.findall(output) or output.strip().splitlines())[-1:]).strip().removesuffix(":")

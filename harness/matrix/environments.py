@@ -1,14 +1,14 @@
 """An interpreter for each pinned release, built once and kept in the cache.
 
-Releases that need the same torch share its environment, and each has its wheel in a folder of its own.
+No two share an environment, as torch_npu looks for its own configuration in the folder that holds torch.
 """
 
 import importlib.metadata
+import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
@@ -21,37 +21,27 @@ from ..releases import Release
 _CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 _COMPLETE = ".complete"
 _STEP_SECONDS = 3600
+_NOT_FOUND = re.compile(r"No matching distribution.*|Cannot install \S+|pytorch-cpu .* does not exist")
 Progress = Callable[[str], None]
 Command = list[str | Path]
 
 
-@dataclass(frozen=True)
-class Interpreter:
-    python: Path
-    search_path: tuple[Path, ...] = ()
-
-
-def interpreter_for(release: Release, progress: Progress) -> Interpreter:
+def interpreter_for(release: Release, progress: Progress) -> Path:
     """Raises SetupError with the cause if the release cannot be installed."""
-    home = cache_folder() / "releases"
-    home.mkdir(parents=True, exist_ok=True)
-    base = home / f"torch-{release.torch}"
-    python, wheel = base / "bin/python", base / f"torch-npu-{release.version}"
-    with FileLock(home / f"{base.name}.lock"):
-        if not (base / _COMPLETE).exists():
+    base = cache_folder() / "releases" / release.version
+    base.parent.mkdir(parents=True, exist_ok=True)
+    python, mark = base / "bin/python", base / _COMPLETE
+    with FileLock(f"{base}.lock"):
+        if not mark.exists():
             _install_torch(release, base, progress)
-            (base / _COMPLETE).touch()
-        # The list is the mark, so that a newer npu-cts gets the libraries that it needs.
-        if (base / _COMPLETE).read_text() != "\n".join(libraries := _libraries()):
-            progress("installing the suite's libraries")
+            mark.touch()
+        # The mark lists the libraries, so that a newer npu-cts gets those that it needs.
+        if mark.read_text() != "\n".join(libraries := _libraries()):
+            progress(f"installing torch-npu {release.version} and the suite's libraries")
+            _run(_pip(python, "--no-deps", f"torch-npu==={release.version}"))
             _run(_pip(python, *libraries))
-            (base / _COMPLETE).write_text("\n".join(libraries))
-        if not (wheel / _COMPLETE).exists():
-            progress(f"installing torch-npu {release.version}")
-            shutil.rmtree(wheel, ignore_errors=True)
-            _run(_pip(python, "--no-deps", "--target", wheel, f"torch-npu==={release.version}"))
-            (wheel / _COMPLETE).touch()
-    return Interpreter(python, (wheel,))
+            mark.write_text("\n".join(libraries))
+    return python
 
 
 def _libraries() -> list[str]:
@@ -84,7 +74,7 @@ def _ways_to_install(release: Release, base: Path) -> Iterator[tuple[str, list[C
         # conda-forge keeps only the last patch release of some versions, and torch_npu takes any.
         series = release.torch.rpartition(".")[0]
         channel = ["--override-channels", "--channel", "conda-forge"]
-        create: Command = [conda, "create", "--yes", "--quiet", "--prefix", base, *channel]
+        create: Command = [conda, "create", "--yes", "--prefix", base, *channel]
         for version in ("python>=3.10,<3.13", "python=3.13"):
             yield f"conda-forge, for {version}", [[*create, version, f"pytorch-cpu={series}", "pip"]]
     yield "PyTorch's CPU index", [venv, _pip(python, "--retries=1", "--extra-index-url", _CPU_INDEX, cpu_build)]
@@ -102,5 +92,5 @@ def _run(command: Command) -> None:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SetupError(str(error)) from error
     if done.returncode != 0:
-        lines = (done.stderr.strip() or done.stdout.strip() or f"exit status {done.returncode}").splitlines()
-        raise SetupError(lines[-1].strip())
+        output = done.stderr.strip() or done.stdout.strip() or f"exit status {done.returncode}"
+        raise SetupError(found[0] if (found := _NOT_FOUND.search(output)) else output.splitlines()[-1].strip())

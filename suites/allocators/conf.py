@@ -33,3 +33,17 @@ def state_at(npu, address):
     blocks = [block for segment in npu.memory_snapshot() for block in segment["blocks"]]
     (state,) = [each["state"] for each in blocks if each["address"] <= address < each["address"] + each["size"]]
     return state
+
+
+_HOST_NAMES_IN_TORCH_2_9 = {
+    "allocations": "segment",
+    "allocated_bytes": "reserved_bytes",
+    "active_requests": "allocation",
+    "active_bytes": "allocated_bytes",
+}
+
+
+def held(npu, name="allocated_bytes"):
+    """A current figure of the pinned allocator, by its name from torch 2.10 on."""
+    figures = npu.host_memory_stats()
+    return figures[f"{_HOST_NAMES_IN_TORCH_2_9[name] if 'segment.current' in figures else name}.current"]

@@ -3,7 +3,7 @@
 import pytest
 
 from npu_cts.fixtures import NOT_BLOCKING, gate, torch
-from npu_cts.suites.allocators.conf import KB, MB, only
+from npu_cts.suites.allocators.conf import KB, MB, held, only
 
 pytestmark = pytest.mark.npu
 
@@ -11,10 +11,6 @@ pytestmark = pytest.mark.npu
 def pin(npu, size):
     npu.current_stream()  # Until the device starts there are no host statistics.
     return npu.empty_pinned([size], torch.uint8)
-
-
-def held(npu, name="allocated_bytes"):
-    return npu.host_memory_stats()[f"{name}.current"]
 
 
 def alone(npu, size):

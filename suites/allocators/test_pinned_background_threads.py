@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from npu_cts.fixtures import EXACT, NOT_BLOCKING, SCHEDULES, assert_close, gate, torch
 from npu_cts.fixtures.properties import across_processes
-from npu_cts.suites.allocators.conf import only
+from npu_cts.suites.allocators.conf import held, only
 
 pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("pinned-background-threads")]
 both_modes = pytest.mark.parametrize("background", [True, False], ids=["background", "inline"])
@@ -43,7 +43,7 @@ def check_destinations(destinations):
 
 def active_buffers(npu):
     # Not active_bytes: torch 2.10 adds 1 to that where it should subtract the buffer's size.
-    return npu.host_memory_stats()["active_requests.current"]
+    return held(npu, "active_requests")
 
 
 def active_buffers_when_left_alone(npu, seconds):
@@ -90,7 +90,7 @@ def test_only_the_thread_takes_buffers_back_unprompted(npu_fresh, background):
             assert active_buffers_when_left_alone(npu, SECONDS_TO_SEE_NONE) == COPIES
         _next_buffer = npu.empty_pinned([ELEMENTS], torch.int32)
         assert active_buffers(npu) == 1
-        assert npu.host_memory_stats()["allocated_bytes.current"] == COPIES * BUFFER_BYTES
+        assert held(npu) == COPIES * BUFFER_BYTES
         check_destinations(destinations)
 
     npu_fresh(body, env=settings(background))

@@ -71,7 +71,7 @@ def test_under_launch_blocking_a_replay_has_finished_when_it_returns(npu_ranks):
             on_host.copy_(counter.add_(10), non_blocking=True)
         for step in (1, 2):
             graph.replay()
-            assert on_host.tolist() == data(step).tolist()
+            assert on_host.tolist() == data(step).tolist(), "the replay has not finished"
 
     npu_ranks(body, env={"ASCEND_LAUNCH_BLOCKING": "1"}, schedule="awaited-first")
 

@@ -93,11 +93,28 @@ def test_an_event_keeps_its_device_and_another_can_wait_for_it(npu_ranks, home):
             event.record()
             with pytest.raises(RuntimeError, match="does not match recording stream's" if home else "Event device"):
                 event.record(elsewhere)
+            # This also gets the record out of the host's queue. The next case is about one that is still in it.
+            assert not npu.current_stream().query()
             elsewhere.wait_event(event)
             assert not elsewhere.query()
         elsewhere.synchronize()
 
     npu_ranks(body, cards=2, env=NOT_BLOCKING)
+
+
+@pytest.mark.npu_requirement("event.orders-devices")
+def test_a_wait_on_another_device_does_not_overtake_the_record(npu_ranks):
+    def body(npu):
+        value, here, there = zero(npu), npu.current_stream(), npu.Stream(device=1)
+        for _ in range(3):
+            for _ in range(300):
+                value += 1
+            event = here.record_event()
+            there.wait_event(event)
+            there.synchronize()
+            assert event.query(), "the wait ended before its event"
+
+    npu_ranks(body, cards=2, env={**NOT_BLOCKING, "TASK_QUEUE_ENABLE": None, "PER_STREAM_QUEUE": None})
 
 
 @pytest.mark.npu_requirement("event.error-text")

@@ -7,6 +7,7 @@ from hypothesis.stateful import precondition, rule
 
 from npu_cts.fixtures.properties import check_state_machine
 from npu_cts.harness.differential import DifferentialMachine
+from npu_cts.suites.allocators.conf import held
 
 MB = 1 << 20
 COUNTERS = "allocation allocated_bytes active active_bytes requested_bytes segment reserved_bytes".split()
@@ -126,7 +127,7 @@ class PinnedHeap:
             self.npu.host_empty_cache()
         elif self.live:
             del self.live[number % len(self.live)]
-        return self.npu.host_memory_stats()["allocated_bytes.current"]
+        return held(self.npu)
 
 
 class PinnedMachine(DifferentialMachine):
