@@ -66,4 +66,6 @@ def test_the_script_shows_the_symptom(project, entry):
     for line in entry.output.splitlines():
         assert re.search(".*".join(map(re.escape, line.split("…"))), finished.output)
     stuck = "npu-cts emulate: " in entry.output
-    assert finished.status == (3 if stuck else 1 if re.search(r"^\S*Error", entry.output, re.MULTILINE) else 0)
+    assert finished.status == (
+        3 if stuck else 1 if re.search(r"^\S*(Error|\.exc\.)", entry.output, re.MULTILINE) else 0
+    )

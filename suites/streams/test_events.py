@@ -102,17 +102,21 @@ def test_an_event_keeps_its_device_and_another_can_wait_for_it(npu_ranks, home):
     npu_ranks(body, cards=2, env=NOT_BLOCKING)
 
 
+@pytest.mark.npu_needs("value-wait")
 @pytest.mark.npu_requirement("event.orders-devices")
 def test_a_wait_on_another_device_does_not_overtake_the_record(npu_ranks):
     def body(npu):
-        value, here, there = zero(npu), npu.current_stream(), npu.Stream(device=1)
-        for _ in range(3):
-            for _ in range(300):
-                value += 1
-            event = here.record_event()
-            there.wait_event(event)
+        here, there, earlier = npu.current_stream(), npu.Stream(device=1), npu.Stream().record_event()
+        there.wait_event(earlier)
+        # Nothing can hold the host's queue, so each round gives it a backlog of what is quick to issue.
+        for _ in range(10):
+            with gate(npu):
+                for _ in range(300):
+                    here.wait_event(earlier)
+                there.wait_event(here.record_event())
+                assert not there.query(), "the wait ended before its event"
+            here.synchronize()
             there.synchronize()
-            assert event.query(), "the wait ended before its event"
 
     npu_ranks(body, cards=2, env={**NOT_BLOCKING, "TASK_QUEUE_ENABLE": None, "PER_STREAM_QUEUE": None})
 
