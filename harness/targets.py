@@ -11,8 +11,8 @@ from pathlib import Path
 from .cards import VISIBLE_VARIABLE
 from .emulator import shim
 from .errors import SetupError
+from .inventory import CANN_VARIABLES
 
-_CANN_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")
 _DRIVER_PATHS = ("/dev/davinci_manager", "/etc/ascend_install.info", "/usr/local/Ascend/driver")
 _CANN_PATHS = ("/usr/local/Ascend", "~/Ascend")
 _NO_TORCH_NPU = "torch_npu is not installed: pip install torch-npu, in the version of your torch"
@@ -27,22 +27,29 @@ class Target(Enum):
         if self is Target.REFERENCE:
             return "reference (the Python reference runtime, and no torch_npu)"
         beneath = "on real cards" if self is Target.HARDWARE else "over an emulated CANN"
-        try:
-            release = f" {importlib.metadata.version('torch-npu')}"
-        except importlib.metadata.PackageNotFoundError:
-            release = ""
-        return f"{self.value} (torch_npu{release} {beneath})"
+        name = " ".join(filter(None, ("torch_npu", installed_version("torch-npu"))))
+        return f"{self.value} ({name} {beneath})"
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def wanted(requested: str, cards_requested: bool) -> tuple[Target, str | None]:
+    """With the sign of hardware that `auto` went by."""
+    if requested != "auto":
+        return Target(requested), None
+    if reason := _sign_of_hardware(cards_requested):
+        return Target.HARDWARE, reason
+    return Target.EMULATED if _has_torch_npu() else Target.REFERENCE, None
 
 
 def choose(requested: str, cards_requested: bool) -> Target:
     """Raises SetupError if the target cannot run here. `auto` never falls back from one that should."""
-    reason = _sign_of_hardware(cards_requested) if requested == "auto" else None
-    if requested != "auto":
-        target = Target(requested)
-    elif reason:
-        target = Target.HARDWARE
-    else:
-        target = Target.EMULATED if _has_torch_npu() else Target.REFERENCE
+    target, reason = wanted(requested, cards_requested)
     if problems := _problems(target):
         chosen = f" (chosen because {reason}; --npu-target overrides that)" if reason else ""
         raise SetupError("\n  - ".join([f"the {target.value} target{chosen} cannot run here:", *problems]))
@@ -80,7 +87,7 @@ def _sign_of_hardware(cards_requested: bool) -> str | None:
         return "--npu-devices was given"
     if _is_under_emulation():
         return None
-    for variable in (VISIBLE_VARIABLE, *_CANN_VARIABLES):
+    for variable in (VISIBLE_VARIABLE, *CANN_VARIABLES):
         if variable in os.environ:
             return f"{variable} is set"
     found = _first_existing(_DRIVER_PATHS + _CANN_PATHS) or cann_library()

@@ -9,6 +9,7 @@ from packaging.version import Version
 from npu_cts.reference.runtime.alloc_conf import Dialect, keys_of
 
 from ..data import read_toml
+from ..errors import SetupError
 
 
 @dataclass(frozen=True)
@@ -40,3 +41,9 @@ def pinned_releases() -> dict[str, Release]:
     """Oldest first."""
     paths = sorted(Path(__file__).parent.glob("*.toml"), key=lambda path: Version(path.stem))
     return {path.stem: _read(path) for path in paths}
+
+
+def release_named(version: str) -> Release:
+    if version not in pinned_releases():
+        raise SetupError(f"{version!r} is not one of the pinned releases: {', '.join(pinned_releases())}")
+    return pinned_releases()[version]

@@ -1,0 +1,93 @@
+"""The versions of what lies beneath torch_npu, from CANN's files and npu-smi, and the settings that shape a run."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+UNKNOWN = "unknown"
+ROOT = Path("/")
+CANN_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")
+SETTINGS = """
+    PYTORCH_NPU_ALLOC_CONF PYTORCH_ALLOC_CONF PYTORCH_CUDA_ALLOC_CONF PYTORCH_NO_NPU_MEMORY_CACHING
+    MULTI_STREAM_MEMORY_REUSE TASK_QUEUE_ENABLE PER_STREAM_QUEUE STREAMS_PER_DEVICE ASCEND_LAUNCH_BLOCKING
+    HCCL_ALGO HCCL_BUFFSIZE P2P_HCCL_BUFFSIZE HCCL_CONNECT_TIMEOUT HCCL_EXEC_TIMEOUT HCCL_EVENT_TIMEOUT
+    HCCL_DETERMINISTIC HCCL_OP_EXPANSION_MODE HCCL_INTRA_PCIE_ENABLE HCCL_INTRA_ROCE_ENABLE
+    HCCL_ASYNC_ERROR_HANDLING TORCH_HCCL_HIGH_PRIORITY TORCH_HCCL_ZERO_COPY
+""".split()
+"""Named one by one, as others of HCCL's hold addresses."""
+_SMI_SECONDS = 20
+_MAX_FILE_BYTES = 1 << 16
+
+
+def settings() -> dict[str, str | None]:
+    return {name: os.environ.get(name) for name in SETTINGS}
+
+
+def cann_version() -> str:
+    """Of the CANN whose set_env.sh was sourced."""
+    for home in filter(None, map(os.environ.get, CANN_VARIABLES)):
+        for name in (f"{platform.machine()}-linux/ascend_toolkit_install.info", "runtime/version.info"):
+            if version := _fields_of(Path(home, name)).get("version"):
+                return version
+    return UNKNOWN
+
+
+def driver_version() -> str:
+    return _installed_version("driver") or _from_boards("software version") or UNKNOWN
+
+
+def firmware_version() -> str:
+    """npu-smi first: it has what the cards run, and a container seldom has the file."""
+    return _from_boards("firmware version") or _installed_version("firmware") or UNKNOWN
+
+
+def device_files() -> list[Path]:
+    return sorted(each for each in (ROOT / "dev").glob("*davinci*") if re.fullmatch(r"v?davinci[0-9]+", each.name))
+
+
+def cann_scripts() -> list[Path]:
+    """Where root's and a user's installation put set_env.sh: from CANN 8.5 on, and before."""
+    homes = (ROOT / "usr/local/Ascend", Path(os.path.expanduser("~/Ascend")))
+    scripts = (home / folder / "set_env.sh" for home in homes for folder in ("cann", "ascend-toolkit"))
+    return [each for each in scripts if os.path.exists(each)]
+
+
+def _installed_version(part: str) -> str | None:
+    record = _fields_of(ROOT / "etc/ascend_install.info")
+    home = record.get(f"{part}_install_path_param", "/usr/local/Ascend").lstrip("/")
+    fields = _fields_of(ROOT / home / part / "version.info")
+    return fields.get("package_version") or fields.get("version")
+
+
+def _from_boards(field: str) -> str:
+    """Each different answer, as the cards of one machine need not agree."""
+    cards = re.findall(r"^\s*NPU ID\s*:\s*([0-9]+)", _npu_smi("-l"), re.MULTILINE)
+    answers = {_fields_in(_npu_smi("-t", "board", "-i", card), ":").get(field, "NA") for card in cards}
+    return ", ".join(sorted(answers - {"NA"}))
+
+
+def _npu_smi(*arguments: str) -> str:
+    if (program := shutil.which("npu-smi")) is None:
+        return ""
+    try:
+        command = [program, "info", *arguments]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SMI_SECONDS, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.decode(errors="replace")
+
+
+def _fields_of(path: Path) -> dict[str, str]:
+    try:
+        with path.open("rb") as file:
+            return _fields_in(file.read(_MAX_FILE_BYTES).decode(errors="replace"), "=")
+    except OSError:
+        return {}
+
+
+def _fields_in(text: str, separator: str) -> dict[str, str]:
+    pairs = (line.partition(separator) for line in text.splitlines())
+    return {name.strip().lower(): value.strip() for name, _, value in pairs if value.strip()}
