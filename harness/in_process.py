@@ -9,7 +9,7 @@ import pytest
 
 from .cache import cache_folder
 from .errors import SetupError
-from .plugin.cases import SUITES, case_id, marked
+from .plugin.cases import SUITES
 
 
 def suite_settings(cached: bool = True) -> list[str]:
@@ -29,15 +29,3 @@ def run_suites(arguments: list[str], plugin: object) -> None:
         raise KeyboardInterrupt
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
         raise SetupError(output.getvalue().strip())
-
-
-def requirements_by_case() -> dict[str, list[str]]:
-    """Of every case, those that are opt-in included."""
-    found: dict[str, list[str]] = {}
-
-    class Plugin:
-        def pytest_itemcollected(self, item: pytest.Item) -> None:
-            found[str(case_id(item))] = marked(item, "npu_requirement")
-
-    run_suites(["--collect-only", "--npu-target=reference"], Plugin())
-    return found

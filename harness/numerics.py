@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from .lazy import torch
@@ -26,6 +28,29 @@ EXACT = Tolerance(0.0)
 _CLEAR_DIFFERENCE = 5
 
 
+class Tally:
+    """For the report: by tolerance, the number of comparisons and their worst error."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts: dict[Tolerance, tuple[int, float]] = {}
+
+    def add(self, counts: Mapping[Tolerance, tuple[int, float]]) -> None:
+        with self._lock:
+            for tolerance, (number, worst) in counts.items():
+                earlier, earlier_worst = self._counts.get(tolerance, (0, 0.0))
+                self._counts[tolerance] = earlier + number, max(earlier_worst, worst)
+
+    def take(self) -> dict[Tolerance, tuple[int, float]]:
+        with self._lock:
+            taken, self._counts = self._counts, {}
+        return taken
+
+
+tally = Tally()
+"""This process's. A worker hands its own to pytest's with each result."""
+
+
 def assert_close(
     actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance | None = None, what: str = "the tensor"
 ) -> None:
@@ -34,8 +59,9 @@ def assert_close(
     tolerance = tolerance or _tolerance_of(actual)
     got, wanted = _on_host(actual, expected, what)
     wrong = ~_within(got, wanted, tolerance)
+    error = (got.double() - wanted.double()).abs().nan_to_num(torch.inf, torch.inf).where(got != wanted, 0)
+    tally.add({tolerance: (1, float(error.max()))})
     if wrong.any():
-        error = (got.double() - wanted.double()).abs().nan_to_num(torch.inf, torch.inf)
         worst = tuple(int(each) for each in torch.unravel_index(error.where(wrong, -1).argmax(), got.shape))
         raise AssertionError(
             f"{what}: {int(wrong.sum())} of {wrong.numel()} elements are outside {tolerance}. "

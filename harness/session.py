@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from npu_cts.reference.device.config import MachineConfig
@@ -10,6 +11,9 @@ from .cards import VISIBLE_VARIABLE, visible_cards
 from .errors import SetupError
 from .faults import Fault
 from .leases import Leases
+from .nodes.description import describe_self
+from .nodes.first import Cluster, Peer
+from .nodes.link import Invitation
 from .runtime import Runtime
 from .stack import Stack
 from .targets import Target
@@ -28,17 +32,31 @@ class Started:
     stack: Stack
     ranks: Runner
     fresh: Runner
+    cards: Sequence[int]
 
 
 class Session:
     def __init__(
-        self, target: Target, mode: str | None, machine: MachineConfig, cards: int | None, dialect: str | None = None
+        self,
+        target: Target,
+        mode: str | None,
+        machine: MachineConfig,
+        cards: int | None,
+        dialect: str | None = None,
+        cluster: Cluster | None = None,
     ) -> None:
         self.target = target
         # Forking after torch_npu's import has never been tried on a card.
-        self.pool = Pool(target, mode or ("spawn" if target is Target.HARDWARE else "fork"), dialect)
-        self._machine = machine
+        self._mode = mode or ("spawn" if target is Target.HARDWARE else "fork")
+        self.pool = Pool(target, self._mode, dialect)
+        self.machine = machine
         self._cards_wanted = cards
+        self._cluster = cluster
+
+    @property
+    def peers(self) -> list[Peer]:
+        """The other nodes, once it has started."""
+        return self._cluster.peers if self._cluster else []
 
     def seed(self, fault: Fault | None) -> None:
         """Put the fault into every later worker. Raises SetupError if it cannot be applied."""
@@ -50,9 +68,9 @@ class Session:
     @functools.cached_property
     def started(self) -> Started:
         """Loads the target in a worker, and checks its cards. Raises SetupError."""
-        modelled = None if self.target is Target.HARDWARE else self._machine.cards
+        modelled = None if self.target is Target.HARDWARE else self.machine.cards
         setting = os.environ.get(VISIBLE_VARIABLE)
-        prober = Runner(self.pool, self._machine, modelled or 1, fresh=True)
+        prober = Runner(self.pool, self.machine, modelled or 1, fresh=True)
         try:
             stack: Stack = prober(_probe, cards=modelled or 1)[0].value.with_pinned_facts()
         except SetupError:
@@ -69,5 +87,10 @@ class Session:
         # Each modelled case has a machine to itself. It leases only when asked to stay on certain cards.
         if self.target is Target.HARDWARE or setting is not None:
             self.pool.leases = Leases(cards, self.target.value)
-        ranks, fresh = (Runner(self.pool, self._machine, len(cards), fresh) for fresh in (False, True))
-        return Started(stack, ranks, fresh)
+        if self._cluster:
+            invitation = Invitation(self.target, self._mode, self.machine, self._cards_wanted)
+            self._cluster.gather(invitation, describe_self(self.target, self.machine, stack, len(cards)))
+            self.pool.nodes = self._cluster
+        usable = min([len(cards), *(peer.description.cards for peer in self.peers)])
+        ranks, fresh = (Runner(self.pool, self.machine, usable, fresh) for fresh in (False, True))
+        return Started(stack, ranks, fresh, cards)

@@ -1,5 +1,6 @@
 """The package, installed outside the checkout, beside the torch that is already there."""
 
+import importlib.metadata
 import re
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 
 def call(*command, **options):
@@ -75,3 +77,44 @@ def test_the_example_in_the_docs_passes(installed):
     installed.folder.mkdir()
     assert list(finished.outcomes.values()) == ["passed"] * example.count("\ndef test_"), finished
     assert "target emulated" in finished.output
+
+
+def lend_torch(folder):
+    """torch and what it needs, and none of the suite's other libraries."""
+    folder.mkdir()
+    waiting = ["torch"]
+    while waiting:
+        distribution = importlib.metadata.distribution(waiting.pop())
+        for top in {each.parts[0] for each in distribution.files} - {"..", "__pycache__"}:
+            if not (folder / top).exists():
+                (folder / top).symlink_to(distribution.locate_file(top))
+        needs = map(Requirement, distribution.requires or ())
+        waiting += [each.name for each in needs if each.marker is None or each.marker.evaluate({"extra": ""})]
+
+
+def test_from_local_wheels_with_no_index_it_leaves_torch_untouched(repository, project):
+    wheels, environment, lent = (project.temporary / name for name in ("wheels", "venv", "lent"))
+    call(sys.executable, repository / "tools/wheelhouse.py", wheels)
+    assert not list(wheels.glob("torch*"))
+    call(sys.executable, "-m", "venv", "--without-pip", environment)
+    lend_torch(lent)
+    (packages,) = environment.glob("lib/python*/site-packages")
+    (packages / "torch.pth").write_text(str(lent))
+    project.bin = environment / "bin"
+
+    def torch_as_it_is():
+        found = call(project.bin / "python", "-c", "import torch; print(torch.__version__, torch.__file__)", cwd="/")
+        return found, {path: path.stat().st_mtime_ns for path in lent.glob("torch*/*") if path.name != "__pycache__"}
+
+    before = torch_as_it_is()
+    pip = (sys.executable, "-m", "pip", "--isolated", "--python", project.bin / "python")
+    call(*pip, "install", "--no-index", "--find-links", wheels, "npu-cts[ci]")
+    assert torch_as_it_is() == before
+    assert not list(packages.glob("torch-*"))
+
+    finished = project.suites("-k", "padded_and_then", "--npu-report=report", "--splits=1", "--group=1")
+    assert (finished.status, set(finished.outcomes.values())) == (0, {"passed"})
+    # The checkout's suite takes it for its own.
+    assert project.run(Path(sys.executable).with_name("npu-cts"), "verify", "report").output.startswith(
+        "The report adds"
+    )

@@ -1,13 +1,15 @@
 """npu-cts matrix: one release that cannot be had does not stop the others."""
 
 import json
+import re
 import sys
 
 import pytest
 
 from npu_cts.harness.matrix import render
-from npu_cts.harness.matrix.columns import Case, Column
+from npu_cts.harness.matrix.columns import Column
 from npu_cts.harness.releases import pinned_releases
+from npu_cts.harness.reports.schema import Case, Failure
 from npu_cts.harness.requirements import catalogue
 
 SELECTION = "padded_and_then or blocks_own_stream or refusal_is_whole or each_replay_logs"
@@ -66,8 +68,8 @@ def test_the_last_one_still_runs(columns, npu_stack):
     assert (column["problem"], column["stack"]) == (None, npu_stack.name)
     assert {name: outcome for name, outcome in column["requirements"].items() if outcome} == {
         "allocator.padding": "passed",
-        "allocator.own-stream": "defect",
-        "event.error-text": "defect",
+        "allocator.own-stream": "known defect",
+        "event.error-text": "known defect",
         "update.logs": "passed" if "deferred-update" in npu_stack.features else "skipped",
     }
 
@@ -79,13 +81,24 @@ def test_a_wrong_call_is_refused_before_anything_is_built(project, argument):
 
 
 def test_the_worst_case_decides_and_a_failures_text_stays_text():
+    failure = Failure(owner="runtime", error_code=None, details="", rerun="")
+
     def column(label, *outcomes):
-        cases = {f"case {index}": Case(["tree.phases"], each, "a | <b>\nmore") for index, each in enumerate(outcomes)}
+        cases = [
+            Case(id=f"case {index}", requirements=["tree.phases"], outcome=each, reason="a | <b>")
+            for index, each in enumerate(outcomes)
+        ]
+        for case in cases:
+            case.failure = failure if case.outcome == "failed" else None
         return Column(label, "torch_npu 1", "2", cases=cases)
 
-    columns = [column("a|b", "passed", "failed", "defect"), column("c", "skipped", "passed"), column("d", "skipped")]
-    columns += [column("e", "defect", "not run"), Column("f", problem="cannot be imported: *")]
-    assert "G26 tree.phases  FAIL  pass  absent  NOT RUN  -\n" in render.as_table(columns, "a card")
+    columns = [
+        column("a|b", "passed", "failed", "known defect"),
+        column("c", "skipped", "passed"),
+        column("d", "skipped"),
+    ]
+    columns += [column("e", "known defect", "not run"), Column("f", problem="cannot be imported: *")]
+    assert "G26 tree.phases  FAILED  pass  absent  NOT RUN  -\n" in render.as_table(columns, "a card")
     markdown = render.as_markdown(columns, "a card")
     assert "| Requirement | a\\|b | c | d | e | f |" in markdown
     assert "- a\\|b fails case 1: a \\| \\<b\\>\n" in markdown
@@ -96,4 +109,4 @@ def test_the_matrix_in_the_docs_has_every_release_and_requirement(project):
     lines = (project.checkout / "docs/matrix.md").read_text().splitlines()
     assert f"| Requirement | {' | '.join(pinned_releases())} |" in lines
     assert [line.split()[2] for line in lines if line.startswith("| ") and "." in line.split()[2]] == list(catalogue())
-    assert not any("FAIL" in line or "NOT RUN" in line for line in lines if line.startswith("| "))
+    assert not any(re.search("FAILED|HUNG|CRASHED|NOT RUN", line) for line in lines if line.startswith("| "))

@@ -31,6 +31,8 @@ class Placement:
     dialect: str | None = None
     """The reference's. By name, as a fault imports the enum again."""
     fault: Fault | None = None
+    store: tuple[str, int, str] | None = None
+    """Where ranks on several nodes meet: a TCPStore's host and port, and a prefix for their keys."""
 
 
 class Backend(Protocol):

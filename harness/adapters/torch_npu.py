@@ -57,6 +57,14 @@ def _choose_compiler() -> None:
     os.environ.setdefault("TORCHINDUCTOR_NPU_BACKEND", _COMPILER)
 
 
+def _store_of(placement: Placement) -> Any:
+    if placement.store is None:
+        # A file needs no port.
+        return dist.FileStore(str(placement.shared_folder / "store"), -1)  # type: ignore[attr-defined]
+    host, port, prefix = placement.store
+    return dist.PrefixStore(prefix, dist.TCPStore(host, port))  # type: ignore[attr-defined]
+
+
 class TorchNpuGroup:
     def __init__(self, group: Any) -> None:
         self.group = group
@@ -95,7 +103,7 @@ class TorchNpuRuntime:
     def __init__(self, placement: Placement) -> None:
         (self.rank,) = placement.ranks
         self.world_size = placement.world_size
-        self._store = placement.shared_folder / "store"
+        self._placement = placement
         self._groups: list[TorchNpuGroup] = []
         self._has_compiled = False
 
@@ -201,9 +209,9 @@ class TorchNpuRuntime:
 
     def new_group(self, ranks: Sequence[int] | None = None, buffer_name: str | None = None) -> TorchNpuGroup:
         if not dist.is_initialized():
-            # A file needs no port.
-            store = dist.FileStore(str(self._store), -1)  # type: ignore[attr-defined]
-            dist.init_process_group("hccl", store=store, rank=self.rank, world_size=self.world_size)
+            dist.init_process_group(
+                "hccl", store=_store_of(self._placement), rank=self.rank, world_size=self.world_size
+            )
         options = None
         if buffer_name is not None:
             options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()

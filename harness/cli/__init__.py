@@ -5,9 +5,12 @@ from typing import Any
 import click
 
 from ..errors import SetupError
+from .alloc_conf import alloc_conf
+from .doctor import doctor
 from .emulate import emulate
 from .faults import faults
 from .matrix import matrix
+from .reports import compare, merge, verify
 from .requirements import requirements
 from .run import run
 
@@ -26,7 +29,9 @@ class _Commands(click.Group):
             raise _Refusal(str(error)) from error
 
 
-@click.group(cls=_Commands, commands=[run, emulate, requirements, faults, matrix])
+@click.group(
+    cls=_Commands, commands=[run, emulate, doctor, alloc_conf, requirements, faults, matrix, merge, verify, compare]
+)
 @click.version_option(package_name="npu-cts")
 def main() -> None:
     """A conformance suite for the runtime core of torch_npu."""

@@ -19,12 +19,12 @@ def requirements(wanted: tuple[str, ...], form: str) -> None:
 
     Exits with 1 if a requirement has no case, or a case has no requirement.
     """
-    from ..in_process import requirements_by_case
+    from ..listing import listed_cases
 
     names = {name: {name, each.number, each.area} for name, each in catalogue().items()}
     if unknown := set(wanted).difference(*names.values()):
         raise SetupError(f"no requirement has the id, number or area {', '.join(sorted(unknown))}")
-    by_case = requirements_by_case()
+    by_case = {case: each.requirements for case, each in listed_cases().items()}
     cases = {name: [case for case, its in by_case.items() if name in its] for name in catalogue()}
     shown = [name for name in catalogue() if not wanted or names[name].intersection(wanted)]
 

@@ -1,6 +1,6 @@
 """Running this copy of the suites under another interpreter, and what came of it."""
 
-import json
+import contextlib
 import os
 import re
 import subprocess
@@ -9,28 +9,21 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
 
 import npu_cts
 
 from ..descendants import die_with_parent
+from ..errors import SetupError
 from ..in_process import suite_settings
+from ..reports.files import read_report
+from ..reports.schema import FAILURES, NOT_SELECTED, OUTCOMES, Case, Report
 from .environments import Progress
-from .recorder import DESCRIPTOR_VARIABLE
 
-OUTCOMES = ("failed", "not run", "defect", "passed", "skipped")
-"""A requirement gets the first of these that one of its cases has."""
-_PLUGINS = ("pytest_timeout", "_hypothesis_pytestplugin", "npu_cts.harness.plugin", f"{__package__}.recorder")
+_PLUGINS = "pytest_timeout,_hypothesis_pytestplugin,npu_cts.harness.plugin"
+_PROGRESS_SECONDS = 1
 _CAUSE = re.compile(
     r"^(?!frame #).*(?:Error: |error: |what\(\):|SIG[A-Z]+|No module named|is not installed).*$", re.MULTILINE
 )
-
-
-@dataclass
-class Case:
-    requirements: list[str]
-    outcome: str = "not run"
-    detail: str = ""
 
 
 @dataclass
@@ -40,79 +33,65 @@ class Column:
     torch: str | None = None
     problem: str | None = None
     """Why there is no result, or only a part of one."""
-    cases: dict[str, Case] = field(default_factory=dict)
+    cases: list[Case] = field(default_factory=list)
+    """Those that were selected."""
 
     @property
     def counts(self) -> Counter[str]:
-        return Counter(case.outcome for case in self.cases.values())
+        return Counter(case.outcome for case in self.cases)
 
     @property
     def is_clean(self) -> bool:
-        return not (self.problem or self.counts["failed"] or self.counts["not run"])
+        return not (self.problem or any(self.counts[each] for each in (*FAILURES, "not run")))
 
     def outcome_of(self, requirement: str) -> str | None:
-        outcomes = [case.outcome for case in self.cases.values() if requirement in case.requirements]
+        outcomes = [case.outcome for case in self.cases if requirement in case.requirements]
         return min(outcomes, key=OUTCOMES.index, default=None)
 
 
 def run_column(label: str, python: Path, arguments: Sequence[str], progress: Progress) -> Column:
-    column = Column(label)
-    with (
-        tempfile.TemporaryDirectory(prefix="npu-cts-") as scratch,
-        tempfile.TemporaryFile("w+", errors="replace") as log,
-    ):
+    with tempfile.TemporaryDirectory(prefix="npu-cts-") as name, open(f"{name}/log", "w+", errors="replace") as log:
         # Only the package, and none of the libraries that lie beside it.
-        Path(scratch, "npu_cts").symlink_to(Path(npu_cts.__file__).parent)
-        reading, writing = os.pipe()
-        environment = {
-            **os.environ,
-            "PYTHONPATH": scratch,
-            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-            DESCRIPTOR_VARIABLE: str(writing),
-        }
-        plugins = [f"-p{each}" for each in (*_PLUGINS, "no:cacheprovider")]
-        command = [python, "-m", "pytest", *suite_settings(cached=False), *plugins, *arguments]
-        with open(reading, encoding="utf-8") as records:
-            try:
-                with open(writing, "w"):
-                    child = _start(command, environment, log, writing)
-            except OSError as error:
-                return Column(label, problem=f"cannot be run: {error}")
-            with child:
-                for line in records:
-                    _take(column, json.loads(line), progress)
-        if column.stack is None:
+        Path(name, "npu_cts").symlink_to(Path(npu_cts.__file__).parent)
+        variables = {"PYTHONPATH": name, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": _PLUGINS}
+        options = [*suite_settings(cached=False), "-pno:cacheprovider", *arguments, f"--npu-report={name}"]
+        try:
+            child = subprocess.Popen(
+                [python, "-m", "pytest", *options],
+                env=os.environ | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                preexec_fn=die_with_parent,
+            )
+        except OSError as error:
+            return Column(label, problem=f"cannot be run: {error}")
+        with child:
+            report = _follow(child, Path(name), progress)
+        if report is None or report.stack is None:
             log.seek(0)
-            output = column.problem or log.read()
-            kind = "cannot be imported" if column.problem else "cannot be run"
-            return Column(label, problem=f"{kind}: {_cause_in(output) or f'exit status {child.returncode}'}")
+            loading = next((case.failure.details for case in (report.cases if report else ()) if case.failure), None)
+            cause = _cause_in(loading or log.read()) or f"exit status {child.returncode}"
+            return Column(label, problem=f"cannot be {'imported' if loading else 'run'}: {cause}")
+    column = Column(label, report.stack.name, report.stack.torch, cases=_selected(report))
     if child.returncode != 0 and column.is_clean:
         column.problem = f"pytest ended with status {child.returncode}"
     return column
 
 
-def _start(command: list[Any], environment: dict[str, str], log: IO[str], descriptor: int) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        command,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=log,
-        stderr=log,
-        pass_fds=[descriptor],
-        preexec_fn=die_with_parent,
-    )
+def _follow(child: subprocess.Popen[bytes], folder: Path, progress: Progress) -> Report | None:
+    report = None
+    while child.returncode is None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(_PROGRESS_SECONDS)
+        with contextlib.suppress(SetupError):  # It has not written one yet.
+            cases = _selected(report := read_report(folder))
+            progress(f"{sum(case.outcome != 'not run' for case in cases)}/{len(cases)} cases")
+    return report
 
 
-def _take(column: Column, record: dict[str, Any], progress: Progress) -> None:
-    if "cases" in record:
-        column.cases = {name: Case(requirements) for name, requirements in record["cases"].items()}
-    elif "case" in record:
-        case = column.cases[record["case"]]
-        if case.outcome != "failed":
-            case.outcome, case.detail = record["outcome"], record["detail"]
-        progress(f"{len(column.cases) - column.counts['not run']}/{len(column.cases)} cases")
-    else:
-        column.stack, column.torch, column.problem = record["stack"], record["torch"], record["problem"]
+def _selected(report: Report) -> list[Case]:
+    return [case for case in report.cases if case.reason != NOT_SELECTED]
 
 
 def _cause_in(output: str) -> str:

@@ -1,14 +1,16 @@
 """Requirement by release, as a table, Markdown or JSON."""
 
-import dataclasses
 import json
 import re
 from collections.abc import Sequence
 
+from ..reports.schema import OUTCOMES
 from ..requirements import catalogue
-from .columns import OUTCOMES, Column
+from ..text import one_line
+from .columns import Column
 
-_WORDS = {"failed": "FAIL", "not run": "NOT RUN", "defect": "defect", "passed": "pass", "skipped": "absent", None: "-"}
+_WORDS = {"known defect": "defect", "passed": "pass", "skipped": "absent", None: "-"}
+"""Any other outcome is in capitals."""
 _LEGEND = "defect: a case failed as expected. absent: the release lacks what every case needs. -: no case ran."
 _JSON_FORMAT = 1
 
@@ -30,7 +32,8 @@ def as_markdown(columns: Sequence[Column], stack: str) -> str:
 
 def as_json(columns: Sequence[Column], stack: str) -> str:
     def entry(column: Column) -> dict[str, object]:
-        return {**dataclasses.asdict(column), "requirements": {name: column.outcome_of(name) for name in catalogue()}}
+        cases, outcomes = [case.model_dump() for case in column.cases], map(column.outcome_of, catalogue())
+        return {**vars(column), "cases": cases, "requirements": dict(zip(catalogue(), outcomes, strict=True))}
 
     document = {"format": _JSON_FORMAT, "target": "emulated", "stack": stack, "releases": list(map(entry, columns))}
     return json.dumps(document, indent=2)
@@ -41,7 +44,7 @@ def _rows(columns: Sequence[Column]) -> list[list[str]]:
     for name, requirement in catalogue().items():
         outcomes = [column.outcome_of(name) for column in columns]
         if any(outcomes):
-            rows.append([f"{requirement.number} {name}", *(_WORDS[each] for each in outcomes)])
+            rows.append([f"{requirement.number} {name}", *(_WORDS.get(each, str(each).upper()) for each in outcomes)])
     return rows
 
 
@@ -54,11 +57,8 @@ def _notes(columns: Sequence[Column]) -> list[str]:
             notes.append(f"{column.label} ({name}torch {column.torch}): {counts}")
         if column.problem:
             notes.append(f"{column.label} {column.problem}")
-        failed = {
-            name: case.detail.partition("\n")[0] for name, case in column.cases.items() if case.outcome == "failed"
-        }
-        notes += [f"{column.label} fails {name}: {detail}" for name, detail in failed.items()]
-    return notes
+        notes += [f"{column.label} fails {case.id}: {case.reason}" for case in column.cases if case.failure]
+    return list(map(one_line, notes))
 
 
 def _ending(stack: str) -> str:

@@ -20,7 +20,9 @@ from .cases import COLLECTED, SUITES, case_id, uses_workers
 pytest_plugins = ["npu_cts.fixtures.workers"]
 pytest.register_assert_rewrite("npu_cts.suites")
 
-_FLAGS = "target devices profile schedule workers example fault perturb dialect chip cann expectations".split()
+_FLAGS = """
+    target devices profile schedule workers example fault perturb dialect chip cann expectations report nodes
+""".split()
 _MENTIONS_US = re.compile(rb"\bnpu_(cts|ranks|fresh|stack)\b")
 
 
@@ -76,7 +78,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help=f"The modelled CANN. The default is {MachineConfig.cann}, and the oldest lacks value waits.",
     )
     group.addoption("--npu-expectations", metavar="FILE", help="Cases that you expect to fail, each with a reason.")
+    group.addoption("--npu-report", metavar="DIR", help="Write the verdict and every case as JSON, JUnit and HTML.")
+    group.addoption(
+        "--npu-nodes", type=int, metavar="N", help="Spread each case's ranks over the N nodes that torchrun started."
+    )
     parser.addini("npu_cts_run", "Set by `npu-cts run`: paths are relative to the suites.", "bool", False)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    if config.option.npu_nodes is None or config.option.help:
+        return None
+    from .spanning import take_part
+
+    return take_part(config)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -94,6 +109,10 @@ def pytest_configure(config: pytest.Config) -> None:
         given = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else ["."]
         config.args = [str(SUITES / each) if (SUITES / each.split("::")[0]).exists() else each for each in given]
     if config.getini("npu_cts_run") or any(config.getoption(f"npu_{flag}") is not None for flag in _FLAGS):
+        if config.option.npu_report is not None:
+            from .reporting import start_reporting
+
+            start_reporting(config)
         _activate(config)
 
 

@@ -1,8 +1,11 @@
 """What the plugin needs to know about a collected test."""
 
+import re
 from pathlib import Path
 
 import pytest
+
+from npu_cts.reference.runtime.alloc_conf import Dialect, keys_of
 
 SUITES = (Path(__file__).parents[2] / "suites").resolve()
 SESSION_FIXTURE = "_npu_session"
@@ -16,11 +19,26 @@ def uses_workers(item: pytest.Item) -> bool:
 
 def case_id(item: pytest.Item) -> str | None:
     """The same in a checkout and when installed. None for a test that is not one of the suites'."""
-    path = item.path.resolve()
+    return _id_of(item.path, item.nodeid)
+
+
+def case_id_at(config: pytest.Config, nodeid: str) -> str | None:
+    """For an xdist controller, which has no items."""
+    return _id_of(config.rootpath / nodeid.partition("::")[0], nodeid)
+
+
+def _id_of(file: Path, nodeid: str) -> str | None:
+    path = file.resolve()
     if not path.is_relative_to(SUITES):
         return None
-    return f"{path.relative_to(SUITES).as_posix()}::{item.nodeid.partition('::')[2]}"
+    return f"{path.relative_to(SUITES).as_posix()}::{nodeid.partition('::')[2]}"
 
 
 def marked(item: pytest.Item, marker: str) -> list[str]:
     return [each for mark in item.iter_markers(marker) for each in mark.args]
+
+
+def needs_of(item: pytest.Item) -> list[str]:
+    """Its features, and then its allocator keys."""
+    words = set(re.findall(r"\w+", " ".join(marked(item, "npu_needs_keys"))))
+    return [*marked(item, "npu_needs"), *sorted(words.intersection(keys_of(Dialect.C10_EXTENDED)))]

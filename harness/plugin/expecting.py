@@ -10,6 +10,8 @@ from ..requirements import catalogue
 from ..stack import Stack
 from .cases import SUITES, case_id, marked
 
+WAIVED = "expected by --npu-expectations"
+
 
 class Expecting:
     def __init__(self, users: Sequence[Expectation]) -> None:
@@ -20,7 +22,7 @@ class Expecting:
         """Raises SetupError if an expectation names no case. `collected` has all cases of the files that were read."""
         known = [each for name in stack.defects for each in known_defects()[name]]
         everyone = [(f"known defect of {stack.name}", each) for each in known]
-        everyone += [("expected by --npu-expectations", each) for each in self._users]
+        everyone += [(WAIVED, each) for each in self._users]
         collected = list(collected)
         for origin, expectation in everyone:
             if not _names_a_case(expectation, collected):

@@ -58,9 +58,10 @@ def seeded(item: pytest.Item) -> Iterator[None]:
         hypothesis.core.global_force_seed, _example = before, None
 
 
-def command(item: pytest.Item, target: Target, error: BaseException) -> str:
+def command(item: pytest.Item, target: Target, error: BaseException | None, anywhere: bool = False) -> str:
+    """With `anywhere` it needs no checkout."""
     config = item.config
-    if config.getini("npu_cts_run") and (case := case_id(item)):
+    if (anywhere or config.getini("npu_cts_run")) and (case := case_id(item)):
         words = ["npu-cts", "run", case]
     else:
         path = os.path.relpath(item.path, config.invocation_params.dir)

@@ -2,14 +2,12 @@
 
 import argparse
 import contextlib
-import re
 from collections.abc import Generator
 from pathlib import Path
 
 import pytest
 
 from npu_cts.reference.device.config import MachineConfig
-from npu_cts.reference.runtime.alloc_conf import Dialect, keys_of
 
 from .. import targets
 from ..errors import SetupError
@@ -21,12 +19,13 @@ from ..session import Session, Started
 from ..stack import FEATURES, Stack
 from ..targets import Target
 from . import effort, reproduce
-from .cases import COLLECTED, case_id, marked, uses_workers
+from .cases import COLLECTED, case_id, marked, needs_of, uses_workers
 from .expecting import Expecting
 from .seeding import Seeding, target_for
+from .spanning import cluster_of
 from .summary import Summary
 
-_BAD_INPUT = 2
+BAD_INPUT = 2
 
 
 class Run:
@@ -43,11 +42,12 @@ class Run:
         option = config.option
         self._expecting = Expecting(_users_expectations(option))
         cards, requested = option.npu_devices, option.npu_target or "auto"
+        self.machine, self.target = _machine_for(option), targets.wanted(requested, cards is not None)[0]
         try:
             if cards is not None and cards < 1:
                 raise SetupError(f"--npu-devices must be at least 1, not {cards}")
             self._fault = None if option.npu_fault is None else fault_named(option.npu_fault)
-            target = targets.choose(
+            target = self.target = targets.choose(
                 requested if self._fault is None else target_for(self._fault, requested), cards is not None
             )
             _check_flags(option, target, self._fault)
@@ -55,7 +55,7 @@ class Run:
         except SetupError as error:
             self.problem = str(error)
             return
-        self.session = Session(target, option.npu_workers, _machine_for(option), cards, option.npu_dialect)
+        self.session = Session(target, option.npu_workers, self.machine, cards, option.npu_dialect, cluster_of(config))
         config.add_cleanup(self.session.pool.close)
         Summary.of(config).target = target
         if self._fault is not None:
@@ -87,13 +87,10 @@ class Run:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if not uses_workers(item):
             return
-        needed = marked(item, "npu_needs")
-        if unknown := [each for each in needed if each not in FEATURES]:
+        if unknown := [each for each in marked(item, "npu_needs") if each not in FEATURES]:
             pytest.fail(f"unknown features {unknown}: there are {sorted(FEATURES)}", pytrace=False)
         stack = self.start(item.session).stack
-        words = set(re.findall(r"\w+", " ".join(marked(item, "npu_needs_keys"))))
-        keys = sorted(words.intersection(keys_of(Dialect.C10_EXTENDED)) - stack.allocator_keys)
-        if absent := [FEATURES[each] for each in needed if each not in stack.features] + keys:
+        if absent := [FEATURES.get(n, n) for n in needs_of(item) if n not in stack.features | stack.allocator_keys]:
             # Reported at the case's line, and not at this one.
             raise pytest.skip.Exception(f"{stack.name} lacks {' and '.join(absent)}", _use_item_location=True)
 
@@ -139,6 +136,8 @@ class Run:
 def _check_flags(option: argparse.Namespace, target: Target, fault: Fault | None) -> None:
     if fault is not None and fault.subject != REFERENCE and target is Target.REFERENCE:
         raise SetupError(f"the fault {fault.name} is for torch_npu, which is not installed")
+    if option.npu_nodes is not None and target is Target.REFERENCE:
+        raise SetupError("--npu-nodes needs torch_npu: the reference's ranks are threads of one process")
     if option.npu_dialect and target is not Target.REFERENCE:
         raise SetupError("--npu-dialect is for --npu-target reference: torch_npu has a dialect of its own")
     for flag in ("perturb", "chip", "cann"):
@@ -162,4 +161,4 @@ def _users_expectations(option: argparse.Namespace) -> list[Expectation]:
     try:
         return [] if option.npu_expectations is None else read_expectations(Path(option.npu_expectations))
     except SetupError as error:
-        pytest.exit(str(error), returncode=_BAD_INPUT)
+        pytest.exit(str(error), returncode=BAD_INPUT)

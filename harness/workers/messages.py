@@ -10,6 +10,7 @@ from typing import NamedTuple
 from npu_cts.reference.device.findings import Finding
 
 from ..adapters import Placement
+from ..numerics import Tolerance
 
 STACK_SIGNAL = signal.SIGUSR1
 """Makes a worker write its threads' stacks to its stack pipe."""
@@ -98,3 +99,4 @@ class Outcome:
     """A traceback, or the reason for a skip."""
     records: Records
     findings: Sequence[Finding]
+    comparisons: dict[Tolerance, tuple[int, float]]

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Protocol
 
 from npu_cts.reference.device.config import MachineConfig
 from npu_cts.reference.device.findings import Finding
@@ -18,7 +19,8 @@ from ..faults import Fault
 from ..leases import Leases
 from ..targets import Target
 from .messages import Birth
-from .process import NurseryProcess, WorkerProcess
+from .nurseries import Nurseries
+from .process import Parent, WorkerProcess
 from .team import Team
 
 READ_AFTER_IMPORT = {
@@ -41,7 +43,7 @@ _DEFAULTS = {
     "HCCL_HOST_SOCKET_PORT_RANGE": "auto",
     "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
 }
-_MAX_IDLE_TEAMS = _MAX_NURSERIES = 3
+_MAX_IDLE_TEAMS = 3
 _Environment = frozenset[tuple[str, str]]
 
 
@@ -72,10 +74,20 @@ def environment_with(changes: Mapping[str, str | None]) -> _Environment:
     return frozenset((name, value) for name, value in merged.items() if value is not None)
 
 
+class Nodes(Protocol):
+    """The other nodes of a run that has several."""
+
+    def parent_of(self, rank: int, environment: Mapping[str, str]) -> Parent | None:
+        """None for a rank of this node."""
+
+    def store_for(self, team: int) -> tuple[str, int, str]: ...
+
+
 class Pool:
     def __init__(self, target: Target, mode: str, dialect: str | None = None) -> None:
         self.fault: Fault | None = None
         self.leases: Leases | None = None
+        self.nodes: Nodes | None = None
         self.late_losses: list[str] = []
         """Crashes and hangs at the exit of teams that served several cases."""
         self._target = target
@@ -83,7 +95,7 @@ class Pool:
         self._dialect = dialect
         self._emulator: Emulator | None = None
         self._import_address = ""
-        self._nurseries: dict[_Environment, NurseryProcess] = {}
+        self._nurseries = Nurseries(target, mode)
         self._idle: list[Crew] = []
         self._team_numbers = itertools.count()
 
@@ -126,11 +138,10 @@ class Pool:
         with contextlib.ExitStack() as everything:
             if self._emulator:
                 everything.callback(self._emulator.close)
-            for nursery in self._nurseries.values():
-                everything.callback(nursery.close)
+            everything.callback(self._nurseries.close)
             for crew in self._idle:
                 everything.callback(crew.resources.close)
-            self._idle, self._nurseries, self._emulator = [], {}, None
+            self._idle, self._emulator = [], None
 
     def _retire_idle(self, crew: Crew) -> None:
         with crew.resources:
@@ -153,7 +164,7 @@ class Pool:
                 address = late[ADDRESS_VARIABLE] = emulator.open_machine(needs.machine)
                 resources.callback(emulator.close_machine, address)
                 environment = emulator.environment(environment, self._import_address)
-            nursery = self._nursery(environment)
+            nursery = self._nurseries.started_with(environment)
 
             workers: list[WorkerProcess] = []
             team = Team(workers, lambda: emulator.describe(address) if emulator and address else None)
@@ -165,7 +176,8 @@ class Pool:
                     "WORLD_SIZE": needs.ranks,
                 }
                 variables = late | {name: str(value) for name, value in identity.items() if needs.ranks > 1}
-                workers.append(WorkerProcess(nursery, Birth(placement, variables, needs.folder)))
+                parent = self.nodes and self.nodes.parent_of(placement.ranks[0], environment)
+                workers.append(WorkerProcess(parent or nursery, Birth(placement, variables, needs.folder)))
             team.await_start()
             return Crew(needs, team, address, resources.pop_all())
 
@@ -176,8 +188,12 @@ class Pool:
 
     def _placements(self, needs: Needs) -> Iterator[Placement]:
         everyone = tuple(range(needs.ranks))
-        folder = Path(f"{next(self._team_numbers)}")
-        placement = Placement(self._target, everyone, needs.ranks, needs.machine, folder, self._dialect, self.fault)
+        number = next(self._team_numbers)
+        placement = Placement(
+            self._target, everyone, needs.ranks, needs.machine, Path(f"{number}"), self._dialect, self.fault
+        )
+        if self.nodes and needs.ranks > 1:
+            placement = replace(placement, store=self.nodes.store_for(number))
         if self._target is Target.REFERENCE:
             yield placement
         else:
@@ -190,15 +206,3 @@ class Pool:
             # Importing torch_npu asks CANN for its version.
             self._import_address = self._emulator.open_machine(machine)
         return self._emulator
-
-    def _nursery(self, environment: Mapping[str, str]) -> NurseryProcess:
-        key = frozenset(environment.items())
-        nursery = self._nurseries.pop(key, None)
-        if nursery is not None and not nursery.running:
-            nursery.close()
-            nursery = None
-        spare = [each for each, its in self._nurseries.items() if its.workers == 0]
-        if spare and len(self._nurseries) >= _MAX_NURSERIES:
-            self._nurseries.pop(spare[0]).close()
-        self._nurseries[key] = nursery or NurseryProcess(self._target, self._mode, environment)
-        return self._nurseries[key]

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping
+from typing import Protocol
 
 from ..channel import Channel
 from ..errors import SetupError
@@ -61,6 +62,16 @@ class Pipe:
 
     def close(self) -> None:
         os.close(self._reader)
+
+
+class Parent(Protocol):
+    """A nursery, on this node or another."""
+
+    workers: int
+
+    def fork(self, birth: Birth, descriptors: list[int]) -> int: ...
+
+    def signal(self, pid: int, number: int) -> None: ...
 
 
 class NurseryProcess:
@@ -121,7 +132,7 @@ class NurseryProcess:
 
 
 class WorkerProcess:
-    def __init__(self, nursery: NurseryProcess, birth: Birth) -> None:
+    def __init__(self, nursery: Parent, birth: Birth) -> None:
         self.ranks = birth.placement.ranks
         self.threads: dict[int, int] = {}
         self.channel, theirs = Channel.pair()

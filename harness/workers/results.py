@@ -12,6 +12,7 @@ from npu_cts.reference.device.findings import Finding
 
 from ..errors import RankFailure, add_note
 from ..logs import GRAPH_LOGGER, Log
+from ..numerics import tally
 from . import pickling
 from .messages import Ending, Outcome, Records
 from .team import Round
@@ -56,6 +57,8 @@ def judge(done: Round, findings: Sequence[Finding]) -> list[RankResult]:
     __tracebackhide__ = True
     _echo_output(done)
     outcomes = [done.outcomes[rank] for rank in sorted(done.outcomes)]
+    for each in outcomes:
+        tally.add(each.comparisons)
     raised = [each for each in outcomes if each.ending is Ending.RAISED]
     found = [f"the device model found a {each}" for each in (*findings, *(f for o in outcomes for f in o.findings))]
     if done.losses or raised or found:

@@ -23,6 +23,7 @@ from ..channel import Channel
 from ..errors import RankFailure, SetupError, add_note
 from ..faults import patching
 from ..lazy import without_backend_autoload
+from ..numerics import tally
 from . import pickling
 from .messages import (
     STACK_SIGNAL,
@@ -118,7 +119,7 @@ class _Worker:
         if os.getpid() != self._pid:
             os._exit(0)  # The body forked, and its child came back here.
         with self._channel_lock:
-            self._channel.send(Outcome(rank, *result, records, backend.take_findings()))
+            self._channel.send(Outcome(rank, *result, records, backend.take_findings(), tally.take()))
 
     def _call(self, rank: int, job: Job) -> _Result:
         body, args = pickle.loads(job.call)

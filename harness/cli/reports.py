@@ -1,0 +1,92 @@
+"""npu-cts merge, verify and compare."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ..errors import SetupError
+from ..text import one_line
+
+if TYPE_CHECKING:
+    from ..reports.schema import Report
+
+_PATH = click.Path(path_type=Path)
+_MAX_SHOWN = 20
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, type=_PATH, metavar="REPORT...")
+@click.option("--output", "-o", "folder", required=True, type=_PATH, metavar="DIR", help="For the joined report.")
+def merge(paths: tuple[Path, ...], folder: Path) -> None:
+    """Join the reports of shards, and exit with 1 unless the whole is a pass.
+
+    Missing or doubled shards and mixed stacks are refused with 2.
+    """
+    from ..reports import files, merging, verdict
+
+    if any(files.data_file(path).resolve() == (folder / files.DATA).resolve() for path in paths):
+        raise SetupError(f"cannot merge: {folder} is one of the reports, and would be overwritten")
+    report = merging.merged([(str(path), files.read_report(path)) for path in paths])
+    files.claim(folder)
+    files.write_report(report, folder)
+    _show_verdict(report)
+    sys.exit(0 if verdict.is_a_pass(report) else 1)
+
+
+@click.command()
+@click.argument("path", type=_PATH, metavar="REPORT")
+def verify(path: Path) -> None:
+    """Work out a report's verdict again, against this suite's list of cases.
+
+    Exits with 0 if the report adds up and is a pass, and otherwise with 1.
+    """
+    from ..listing import listed_cases
+    from ..reports import files, verdict, verifying
+
+    report = files.read_report(path)
+    faults = [*verifying.contradictions_in(report), *verifying.departures_from(listed_cases(), report)]
+    faults += verifying.views_that_differ(report, path) if path.is_dir() else ()
+    if faults:
+        click.secho("The report cannot be trusted:", fg="red", bold=True)
+        _show_lines([*faults[:_MAX_SHOWN], *[f"and {len(faults) - _MAX_SHOWN} more"] * (len(faults) > _MAX_SHOWN)])
+    else:
+        click.echo(f"The report adds up, and has the {len(report.cases)} cases of this suite.")
+        _show_verdict(verdict.summed_up(report))
+    sys.exit(0 if verdict.is_a_pass(report) and not faults else 1)
+
+
+@click.command()
+@click.argument("old_path", type=_PATH, metavar="OLD")
+@click.argument("new_path", type=_PATH, metavar="NEW")
+def compare(old_path: Path, new_path: Path) -> None:
+    """List new failures, new skips and fixes between two reports. Exits with 1 if anything got worse."""
+    from ..reports import comparing, files, setups, verdict
+
+    old, new = files.read_report(old_path), files.read_report(new_path)
+    for word, report in (("old", old), ("new", new)):
+        name = report.stack.name if report.stack else "no stack"
+        click.echo(one_line(f"{word}: {name}: {verdict.headline(verdict.summed_up(report))}"))
+    _show_lines([each for each in setups.differences_between(old, new) if not each.startswith("features")])
+    changes = comparing.changes_between(old, new)
+    for each in changes:
+        click.secho(f"\n{each.title} ({len(each.lines)})", fg="red" if each.is_worse else "green", bold=True)
+        _show_lines(each.lines)
+    if not changes:
+        click.echo("\nNo case has changed.")
+    sys.exit(1 if any(each.is_worse for each in changes) else 0)
+
+
+def _show_verdict(report: Report) -> None:
+    from ..reports.verdict import headline
+
+    click.secho(one_line(f"Verdict: {headline(report)}"), bold=True)
+    _show_lines([", ".join(f"{n} {word}" for word, n in report.counts.items() if n), *report.verdict.reasons])
+
+
+def _show_lines(lines: list[str]) -> None:
+    for line in lines:
+        click.echo(f"  {one_line(line)}")

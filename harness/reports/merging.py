@@ -1,0 +1,54 @@
+"""Joining the reports of shards."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from ..errors import SetupError
+from ..text import one_line
+from .schema import NOT_SELECTED, Case, Report
+from .setups import differences_between
+from .verdict import summed_up
+from .verifying import contradictions_in
+
+
+def merged(reports: list[tuple[str, Report]]) -> Report:
+    """Each comes with a name for messages. Raises SetupError unless they are the parts of one run."""
+    # A shard that never loaded its target has no stack to show.
+    first_name, first = next((each for each in reports if each[1].stack), reports[0])
+    for name, report in reports:
+        if contradiction := next(contradictions_in(report), None):
+            raise _refusal(f"{name} does not add up: {contradiction}")
+        if differences := differences_between(first, report):
+            raise _refusal(f"{first_name} and {name} are of different stacks: {'; '.join(differences)}")
+    runs = [run for _, report in reports for run in report.runs]
+    _check_shards(Counter((run.shard.group, run.shard.splits) if run.shard else None for run in runs))
+
+    cases: dict[str, Case] = {}
+    runs_before = 0
+    for name, report in reports:
+        for case in report.cases:
+            earlier = cases.get(case.id)
+            if earlier and "not run" not in (earlier.outcome, case.outcome):
+                raise _refusal(f"{case.id} ran twice, the second time in {name}")
+            if earlier is None or earlier.reason == NOT_SELECTED or case.outcome != "not run":
+                cases[case.id] = case.model_copy(update={"run": None if case.run is None else runs_before + case.run})
+        runs_before += len(report.runs)
+    return summed_up(first.model_copy(update={"runs": runs, "cases": list(cases.values())}))
+
+
+def _check_shards(shards: Mapping[tuple[int, int] | None, int]) -> None:
+    """Runs that were divided by hand have no numbers, and a gap between them shows as cases that did not run."""
+    numbered = {shard: count for shard, count in shards.items() if shard}
+    if not numbered:
+        return
+    splits = max(each for _, each in numbered)
+    if None in shards or any(each != splits for _, each in numbered):
+        raise _refusal("they were not split in the same way")
+    if doubled := [str(group) for (group, _), count in numbered.items() if count > 1]:
+        raise _refusal(f"shard {', '.join(doubled)} of {splits} is there twice")
+    if missing := [str(group) for group in range(1, splits + 1) if (group, splits) not in numbered]:
+        raise _refusal(f"shard {', '.join(missing)} of {splits} is missing")
+
+
+def _refusal(cause: str) -> SetupError:
+    return SetupError(one_line(f"cannot merge: {cause}"))

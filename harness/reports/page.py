@@ -1,0 +1,52 @@
+"""A report as one HTML page, which loads nothing."""
+
+import functools
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from ..requirements import Requirement, catalogue
+from ..stack import FEATURES
+from ..text import printable
+from .schema import OUTCOMES, Case, Report
+from .verdict import headline
+
+
+@dataclass(frozen=True)
+class _Row:
+    id: str
+    requirement: Requirement
+    cases: list[Case]
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(case.outcome for case in self.cases)
+
+    @property
+    def outcome(self) -> str:
+        return min((case.outcome for case in self.cases), key=OUTCOMES.index)
+
+
+def as_page(report: Report) -> str:
+    by_requirement = defaultdict(list)
+    for case in report.cases:
+        for name in case.requirements:
+            by_requirement[name].append(case)
+    # A report of another version can name requirements that this one does not have.
+    requirements = dict(catalogue())
+    requirements |= {name: Requirement("other", "", "", "") for name in by_requirement if name not in requirements}
+    rows = [_Row(name, each, by_requirement[name]) for name, each in requirements.items() if name in by_requirement]
+    absent = [text for name, text in FEATURES.items() if report.stack and name not in report.stack.features]
+    outcomes = [each for each in OUTCOMES if report.counts.get(each)]
+    page = _template().render(report=report, headline=headline(report), rows=rows, absent=absent, outcomes=outcomes)
+    return printable(page)
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))

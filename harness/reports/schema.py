@@ -1,0 +1,133 @@
+"""The format of report.json. docs/report.schema.json is made from it."""
+
+from typing import Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field
+
+FORMAT = 1
+Outcome = Literal["crashed", "hung", "failed", "not run", "known defect", "passed", "skipped"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+"""A requirement gets the first of these that one of its cases has."""
+FAILURES = OUTCOMES[:3]
+Owner = Literal["runtime", "absent feature", "broken runner", "suite"]
+NOT_SELECTED = "not selected"
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class Verdict(_Part):
+    word: Literal["conformant", "passed", "incomplete", "failed"]
+    profile: str
+    hardware_ran: bool
+    complete: bool
+    reasons: list[str]
+    """Why it is not conformant."""
+
+
+class Suite(_Part):
+    version: str
+    content_hash: str
+    """SHA-256 of the package's files."""
+
+
+class Stack(_Part):
+    torch: str
+    torch_npu: str | None
+    """Null on the reference."""
+    pinned: bool
+    features: list[str]
+    dialect: str
+    allocator_keys: list[str]
+
+    @property
+    def name(self) -> str:
+        return f"torch_npu {self.torch_npu}" if self.torch_npu else "the reference runtime"
+
+
+class Node(_Part):
+    """What could not be found out is written as "unknown"."""
+
+    chip: str
+    cards: int | Literal["unknown"]
+    """Those that the run could use."""
+    driver: str
+    firmware: str
+    cann: str
+    torch: str
+    torch_npu: str
+    python: str
+    architecture: str
+
+
+class Shard(_Part):
+    group: int = Field(ge=1)
+    splits: int = Field(ge=1, le=10_000)
+
+
+class Run(_Part):
+    """One call of pytest. A merged report has several."""
+
+    command: str
+    hypothesis_seed: str
+    schedule: str
+    shard: Shard | None
+    started: str
+    """ISO 8601, in UTC."""
+    seconds: float
+    finished: bool
+    nodes: list[Node]
+    settings: dict[str, str | None]
+    """The allocator's, the queue's and HCCL's variables. Null is unset."""
+    problems: list[str]
+    """What went wrong outside the cases."""
+    caveats: list[str]
+    """Flags that rule out "conformant"."""
+
+
+class Comparison(_Part):
+    """The checks of a case that had one tolerance. An element may be off by absolute + relative * |expected|."""
+
+    absolute: float | None
+    relative: float | None
+    checks: int
+    worst_error: float | None
+    """The largest absolute difference. Null, here and above, is not finite."""
+
+
+class Failure(_Part):
+    owner: Owner
+    error_code: str | None
+    """The first one of CANN or torch_npu in the message or the output."""
+    details: str
+    """The traceback, the stacks of ranks that hung or crashed, and the last output."""
+    rerun: str
+
+
+class Case(_Part):
+    id: str
+    requirements: list[str]
+    outcome: Outcome = "not run"
+    reason: str = ""
+    excused: bool = False
+    """A skip or a known defect that the suite's own data accounts for."""
+    run: int | None = None
+    """An index into runs."""
+    seconds: float = 0
+    comparisons: list[Comparison] = []
+    failure: Failure | None = None
+
+
+class Report(_Part):
+    """A report of npu-cts."""
+
+    format: Literal[1]
+    verdict: Verdict
+    target: Literal["hardware", "emulated", "reference"]
+    suite: Suite
+    stack: Stack | None
+    """Null if the target was never loaded."""
+    counts: dict[Outcome, int]
+    runs: list[Run] = Field(min_length=1)
+    cases: list[Case]
