@@ -101,6 +101,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "npu: a conformance case for torch_npu",
         "npu_needs(*features): skipped on a stack that lacks one of these features",
         "npu_needs_keys(*settings): skipped on a stack that lacks an allocator key in one of these",
+        "npu_captures: skipped under TASK_QUEUE_ENABLE=2, where torch_npu refuses to capture a graph",
         "npu_exhausting: uses up a resource of the card, so it runs only if -m names this marker",
         "npu_requirement(*ids): the requirements that a conformance case checks",
     ):

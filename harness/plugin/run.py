@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import os
+import re
 from collections.abc import Generator
 from pathlib import Path
 
@@ -26,6 +28,7 @@ from .spanning import cluster_of
 from .summary import Summary
 
 BAD_INPUT = 2
+_SECOND_LEVEL = re.compile(r"\s*\+?0*2(?![0-9])")
 
 
 class Run:
@@ -93,6 +96,8 @@ class Run:
         if absent := [FEATURES.get(n, n) for n in needs_of(item) if n not in stack.features | stack.allocator_keys]:
             # Reported at the case's line, and not at this one.
             raise pytest.skip.Exception(f"{stack.name} lacks {' and '.join(absent)}", _use_item_location=True)
+        if item.get_closest_marker("npu_captures") and _SECOND_LEVEL.match(os.environ.get("TASK_QUEUE_ENABLE", "")):
+            raise pytest.skip.Exception("no graph can be captured under TASK_QUEUE_ENABLE=2", _use_item_location=True)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:

@@ -5,7 +5,7 @@ import pytest
 from npu_cts.fixtures import EXACT, NOT_BLOCKING, assert_close
 from npu_cts.suites.graphs.graphed import data
 
-pytestmark = pytest.mark.npu
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures]
 
 
 def capture_fork(npu, source, origin, side):

@@ -8,7 +8,7 @@ from npu_cts.fixtures import NOT_BLOCKING, assert_close, assert_differs, gate, t
 from npu_cts.suites.graphs.decoding import TOKENS, Captured, Layer, from_inputs, kv, plan_entry
 from npu_cts.suites.graphs.graphed import Graphed
 
-pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("value-wait")]
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_needs("value-wait")]
 
 
 def lengths_at(turn):

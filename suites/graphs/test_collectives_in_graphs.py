@@ -5,7 +5,7 @@ import pytest
 from npu_cts.fixtures import EXACT, NOT_BLOCKING, SCHEDULES, assert_close, gate
 from npu_cts.suites.graphs.graphed import data
 
-pytestmark = [pytest.mark.npu, pytest.mark.npu_requirement("graph.collectives")]
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_requirement("graph.collectives")]
 
 
 def all_reduce(npu, group, tensor):

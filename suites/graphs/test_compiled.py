@@ -10,7 +10,7 @@ from npu_cts.suites.graphs import scenario
 from npu_cts.suites.graphs.decoding import FULL, Layer
 from npu_cts.suites.graphs.graphed import Graphed, data
 
-pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("graph-tree")]
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_needs("graph-tree")]
 through_ascendc = pytest.mark.npu_needs("update-plan", "ascendc-backend", "value-wait")
 STALE = "overwritten by a subsequent run"
 

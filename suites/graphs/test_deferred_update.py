@@ -9,7 +9,7 @@ from npu_cts.fixtures.properties import across_processes
 from npu_cts.suites.graphs import scenario
 from npu_cts.suites.graphs.scenario import LENGTHS, routes
 
-pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("value-wait")]
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_needs("value-wait")]
 DEFERRED_LINE = "NPUGRAPH-TREE ACLGraph update deferred until after replay"
 BEFORE_LINE = "NPUGRAPH-TREE ACLGraph update before replay"
 REPLAY_LINE, UPDATE_LINE = "NPUGRAPH Replay graph_id=", "NPUGraph: updating graph"

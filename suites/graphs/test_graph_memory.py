@@ -6,7 +6,7 @@ from npu_cts.fixtures import EXACT, NOT_BLOCKING, assert_close, torch
 from npu_cts.suites.allocators.conf import MB, allocate, megabytes, only
 from npu_cts.suites.graphs.graphed import data
 
-pytestmark = [pytest.mark.npu, pytest.mark.npu_requirement("graph.private-memory")]
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_requirement("graph.private-memory")]
 
 
 def test_a_replay_does_not_write_over_later_allocations(npu_ranks):

@@ -11,7 +11,7 @@ from npu_cts.suites.graphs import scenario
 from npu_cts.suites.graphs.graphed import Graphed, data
 from npu_cts.suites.graphs.scenario import LENGTHS, routes
 
-pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("graph-tree")]
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_needs("graph-tree")]
 MOST_KEYS = 2
 """A compiler may take the first lengths for constants, and generalise on the second call."""
 

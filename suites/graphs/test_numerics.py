@@ -8,7 +8,7 @@ from npu_cts.fixtures.properties import across_processes
 from npu_cts.suites.graphs import scenario
 from npu_cts.suites.graphs.scenario import LENGTHS, routes
 
-pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("value-wait")]
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_needs("value-wait")]
 
 
 def replay_through_the_tree(npu, route, lengths):

@@ -6,7 +6,7 @@ from npu_cts.fixtures import NOT_BLOCKING, gate, watch_graphs
 from npu_cts.suites.graphs.decoding import FULL, OPERATOR, Layer, from_inputs, plan_entry
 from npu_cts.suites.graphs.graphed import Graphed
 
-pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("update-plan", "value-wait")]
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_needs("update-plan", "value-wait")]
 
 
 def entry(op=f"{OPERATOR}.out", **updates):

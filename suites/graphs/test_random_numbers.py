@@ -6,7 +6,7 @@ import pytest
 
 from npu_cts.fixtures import EXACT, assert_close, assert_differs
 
-pytestmark = pytest.mark.npu
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures]
 SIZE = 2000
 
 

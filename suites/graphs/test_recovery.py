@@ -9,7 +9,7 @@ from npu_cts.fixtures import NOT_BLOCKING, watch_graphs
 from npu_cts.suites.graphs.decoding import FULL, Captured, Layer, from_inputs, kv, plan_entry
 from npu_cts.suites.graphs.graphed import Graphed
 
-pytestmark = pytest.mark.npu
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures]
 SECONDS_FOR_ONE_REPLAY = 2
 
 

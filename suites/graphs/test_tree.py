@@ -8,7 +8,7 @@ from npu_cts.fixtures import EXACT, assert_close, torch, watch_graphs
 from npu_cts.fixtures.properties import across_processes
 from npu_cts.suites.graphs.graphed import Graphed, data
 
-pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("graph-tree")]
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_needs("graph-tree")]
 
 
 @pytest.mark.smoke

@@ -5,7 +5,7 @@ import pytest
 from npu_cts.fixtures import EXACT, NOT_BLOCKING, SCHEDULES, assert_close, gate, torch, watch_graphs
 from npu_cts.suites.graphs.graphed import Graphed, data
 
-pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("graph-tree")]
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_needs("graph-tree")]
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

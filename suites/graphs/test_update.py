@@ -5,7 +5,7 @@ import pytest
 from npu_cts.fixtures import NOT_BLOCKING, SCHEDULES, assert_close, assert_differs, gate
 from npu_cts.suites.graphs.decoding import FULL, SCALE, Captured, Layer, kv
 
-pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("value-wait")]
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_needs("value-wait")]
 
 
 @pytest.mark.smoke

@@ -69,7 +69,7 @@ def sabotaged(project, endings, *arguments):
     """The report, and its cases by how they were made to end."""
     project.write("sabotage.py", SABOTAGE)
     env = {"ENDINGS": " ".join(endings), "PYTHONPATH": ".", "MY_API_TOKEN": SECRET, "UNRELATED": UNRELATED}
-    env |= {"TASK_QUEUE_ENABLE": "2", "HCCL_IF_IP": "10.9.9.9"}
+    env |= {"TASK_QUEUE_ENABLE": "0", "HCCL_IF_IP": "10.9.9.9"}
     project.suites("graphs/test_update.py", "-psabotage", "--npu-report=out", "--showlocals", *arguments, env=env)
     report = read_report(project.folder / "out")
     selected = [case for case in report.cases if case.reason != "not selected"]
@@ -103,7 +103,7 @@ def test_a_failure_has_its_code_its_stacks_and_its_errors(run):
 def test_the_command_to_rerun_runs_that_case(run):
     project, _, cases = run
     setting, program, *arguments = shlex.split(cases["wrong"].failure.rerun)
-    assert setting == "TASK_QUEUE_ENABLE=2"
+    assert setting == "TASK_QUEUE_ENABLE=0"
     assert "\n1 passed" in project.run(program, *arguments, "-q").output
 
 
@@ -116,7 +116,7 @@ def test_it_records_the_stack_the_command_and_the_settings(run, npu_stack):
         npu_stack.torch,
         npu_stack.torch_npu,
     )
-    assert (node.cann, record.hypothesis_seed, record.settings["TASK_QUEUE_ENABLE"]) == ("modelled 8.5.0", "7", "2")
+    assert (node.cann, record.hypothesis_seed, record.settings["TASK_QUEUE_ENABLE"]) == ("modelled 8.5.0", "7", "0")
     assert record.command.startswith("npu-cts run --junitxml")
 
 
