@@ -108,6 +108,9 @@ class Runtime(Protocol):
     def stream_with_id(self, stream_id: int) -> _Stream:
         """The current device's stream of that id."""
 
+    def has_value_waits(self) -> bool:
+        """Without them, a wait for an external event that was never recorded holds nothing."""
+
     def available_streams(self) -> int:
         """CANN's aclrtGetStreamAvailableNum, for the current device."""
 

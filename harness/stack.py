@@ -9,7 +9,9 @@ from .releases import pinned_releases
 FEATURES = {
     "ascendc-backend": "the ascendc backend of torch.compile",
     "coll-stream-id": "get_coll_stream_id",
+    "default-device": "a default device in its CANN (8.3 has one)",
     "deferred-update": "the deferred update",
+    "expandable-pinned": "expandable pinned memory (it needs CANN 8.5 and driver 25.5)",
     "graph-tree": "a graph tree that can record here (it needs Triton)",
     "pinned-background-threads": "pinned_use_background_threads",
     "tree-logs": "the graph tree's log lines",
@@ -17,7 +19,7 @@ FEATURES = {
     "value-wait": "value waits in its CANN",
 }
 """What stacks differ in, and how the summary names each."""
-FEATURES_OF_THE_MACHINE = frozenset({"graph-tree", "value-wait"})
+FEATURES_OF_THE_MACHINE = frozenset({"default-device", "expandable-pinned", "graph-tree", "value-wait"})
 """What is installed beside torch_npu can add these, so they are probed also for a pinned release."""
 
 PROFILES = {"base": frozenset[str](), "full": frozenset(FEATURES)}

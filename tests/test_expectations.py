@@ -35,8 +35,9 @@ def read(tmp_path, content):
         CLEAN.replace("\n", "  \r").replace('= "', '=  " '),
         CLEAN.replace("expectations", "Expectations").replace("case =", "CASE =").replace("format = 1", ""),
         CLEAN.replace('["2.13.0"]', '"2.13.0"').replace(FILE, f"suites/{FILE}"),
+        CLEAN.replace(FILE, f"{FILE.upper()} ").replace(" = ", "\xa0= ").replace("= 1", '= "1"'),
     ],
-    ids=["clean", "bom-crlf", "utf-16", "spaces", "capitals", "shorthand"],
+    ids=["clean", "bom-crlf", "utf-16", "spaces", "capitals", "shorthand", "retyped"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
     expected = Expectation(SETTING, "Ticket 12, Größe", "RuntimeError: .* stream", ("2.13.0",), ("910B",))
@@ -54,6 +55,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
         (CLEAN.replace("format = 1", "format = 2\nnew = 1"), "it has format 2"),
         (CLEAN.replace("[[expectations]]", "[expectations]"), r"must begin with \[\[expectations"),
         (CLEAN + "Case = 'x'", "two spellings"),
+        ("", "it is empty"),
         (CLEAN[:60], "Unterminated|Illegal"),
         (CLEAN.encode("latin-1"), "can't decode"),
         ("#" * (MAX_BYTES + 1), "larger than"),

@@ -110,6 +110,9 @@ class ReferenceRuntime:
     def stream_with_id(self, stream_id: int) -> streams.Stream:
         return streams.Stream(self._core.streams, self.current_device(), stream_id)
 
+    def has_value_waits(self) -> bool:
+        return True
+
     def available_streams(self) -> int:
         self._core.finalizers.run_postponed()
         return self._core.host.available_streams(self.current_device())

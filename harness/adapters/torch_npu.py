@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import mmap
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -43,12 +44,22 @@ def _cann() -> ctypes.CDLL:
     return ctypes.CDLL("libascendcl.so")
 
 
+def _cann_is_at_least(version: str) -> bool:
+    return bool(torch_npu.npu.utils._is_gte_cann_version(version, "CANN"))
+
+
+def _has_expandable_pinned_memory() -> bool:
+    """By torch_npu's own rule. Without it the key is accepted, and turned off with a warning."""
+    driver = [int(each) for each in re.findall(r"[0-9]+", torch_npu.npu.utils.get_cann_version("DRIVER"))[:2]]
+    return _cann_is_at_least("8.5.0") and (driver >= [25, 5] or _chip_and_padding()[0].startswith("Ascend950"))
+
+
 def _chip_and_padding() -> tuple[str, int]:
     """From the 950 and CANN 9.1 on, kernels stay inside their tensors."""
     name_of_chip = _cann().aclrtGetSocName
     name_of_chip.restype = ctypes.c_char_p
     chip = (name_of_chip() or b"unknown").decode()
-    exact = chip.startswith("Ascend950") and torch_npu.npu.utils._is_gte_cann_version("9.1.0", "CANN")
+    exact = chip.startswith("Ascend950") and _cann_is_at_least("9.1.0")
     return chip, 0 if exact else 32
 
 
@@ -133,6 +144,9 @@ class TorchNpuRuntime:
         return torch_npu.npu.Stream(
             stream_id=stream_id, device_index=current.device_index, device_type=current.device_type
         )
+
+    def has_value_waits(self) -> bool:
+        return all(hasattr(_cann(), name) for name in VALUE_WAIT_CALLS)
 
     def available_streams(self) -> int:
         torch_npu.npu.synchronize()  # CANN answers for the device of the calling thread's context.
@@ -265,7 +279,9 @@ class Backend:
             "pinned-background-threads": library.find(b"pinned_use_background_threads") >= 0,
             "tree-logs": "NPUGRAPH-TREE" in tree,
             "update-plan": "aclgraph_update_plan" in tree,
-            "value-wait": all(hasattr(_cann(), name) for name in VALUE_WAIT_CALLS),
+            "value-wait": self._runtime.has_value_waits(),
+            "default-device": _cann_is_at_least("8.3.RC1"),
+            "expandable-pinned": _has_expandable_pinned_memory(),
         }
         # Recording imports an inductor backend, and of those only ascendc does without Triton.
         present["graph-tree"] = present["ascendc-backend"] or importlib.util.find_spec("triton") is not None

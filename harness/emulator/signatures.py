@@ -204,6 +204,7 @@ OPERATORS = {
     "aclnnMm": Operator("mm", "tensor self, tensor mat2, tensor out, i8 _cube_math"),
     "aclnnCast": Operator("clone", "tensor self, i32 _dtype, tensor out"),
     "aclnnInplaceCopy": Operator("clone", "tensor out, tensor self"),
+    "aclnnForeachCopy": Operator("copies", "tensors sources, tensors out"),
     "aclnnInplaceZero": Operator("zeros_like", "tensor self"),
     "aclnnInplaceOne": Operator("ones_like", "tensor self"),
     "aclnnInplaceFillScalar": Operator("fill", "tensor self, scalar value"),

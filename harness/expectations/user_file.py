@@ -18,7 +18,7 @@ def read_expectations(path: Path) -> list[Expectation]:
     """Raises SetupError with the cause."""
     try:
         document = _tidy(parse_toml(_text_of(path)), ("format", "expectations"))
-        if (version := document.get("format", FORMAT)) != FORMAT or isinstance(version, bool):
+        if str(version := document.get("format", FORMAT)) != str(FORMAT):
             raise ValueError(f"it has format {version!r}, and this npu-cts reads format {FORMAT}")
         entries = document.get("expectations", [])
         if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
@@ -35,7 +35,9 @@ def _text_of(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES} bytes")
     text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    return re.sub(r"\r\n?", "\n", text)
+    if not text.strip():
+        raise ValueError("it is empty")
+    return re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
 
 
 def _tidy(table: dict[str, Any], known: tuple[str, ...]) -> dict[str, Any]:
@@ -58,8 +60,13 @@ def _expectation(number: int, entry: dict[str, Any]) -> Expectation:
         releases, chips = (_texts(key, entry.get(key, [])) for key in _LISTS)
     except (ValueError, re.error) as error:
         raise ValueError(f"entry {number}: {error}") from error
-    # pytest prints a checkout's cases with this folder before them.
-    return Expectation(texts["case"].removeprefix("suites/"), texts["reason"], texts["failure"], releases, chips)
+    return Expectation(_case_id(texts["case"]), texts["reason"], texts["failure"], releases, chips)
+
+
+def _case_id(text: str) -> str:
+    """Only parameters have capitals or spaces. pytest prints a checkout's cases with suites/ before them."""
+    function, bracket, parameters = text.partition("[")
+    return "".join(function.split()).lower().replace("\\", "/").removeprefix("suites/") + bracket + parameters
 
 
 def _text(key: str, value: object) -> str:

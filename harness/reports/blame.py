@@ -11,6 +11,7 @@ from ..gate import GateError
 from .schema import Outcome, Owner
 
 _ERROR_CODE = re.compile(r"(?:error code(?: is|[:=])?|ErrCode=|ret(?: =|:)) ?([0-9]+)|\b(ERR[0-9]{5}|E[A-Z][0-9]{4})\b")
+_NO_OPERATOR = re.compile(r"aclnn\w+GetWorkspaceSize not (found|in)")
 _LOST = "was lost with the process that forked it"
 _CRASH = re.compile(rf"(?:rank|ranks [0-9]+ to) [0-9]+ (?:was killed by|exited with status|{_LOST})")
 _HANG = re.compile(r"rank [0-9]+ hung|to [0-9]+ hung|the device model found a (?:deadlock|stall)|^Timeout")
@@ -40,7 +41,10 @@ def owner_of(error: BaseException | None) -> Owner:
         return "broken runner"
     if isinstance(error, GateError) or (isinstance(error, AttributeError | ImportError) and "torch" in str(error)):
         return "absent feature"
-    if isinstance(error, NameError | SyntaxError) or error_code_in(message) == str(Code.NOT_MODELLED.value):
+    if isinstance(error, RuntimeError) and _NO_OPERATOR.search(str(error)):
+        return "absent feature"
+    is_not_modelled = isinstance(error, RuntimeError) and error_code_in(str(error)) == str(Code.NOT_MODELLED.value)
+    if isinstance(error, NameError | SyntaxError) or is_not_modelled:
         return "suite"
     # In pytest's own process only a failed check speaks of the runtime.
     is_a_finding = isinstance(error, AssertionError | Flaky) or not isinstance(error, Exception)

@@ -107,6 +107,7 @@ def test_a_buffer_waits_for_every_stream_that_copies_a_part_of_it(npu_fresh, set
     npu_fresh(body, env={**only(setting), **NOT_BLOCKING})
 
 
+@pytest.mark.npu_needs("expandable-pinned")
 @pytest.mark.npu_needs_keys("pin_memory_expandable_segments")
 @pytest.mark.npu_requirement("pinned.expandable")
 def test_expandable_pinned_memory_splits_merges_and_grows_by_20_mb(npu_fresh):

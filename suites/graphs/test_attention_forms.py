@@ -11,6 +11,7 @@ from npu_cts.suites.graphs.graphed import Graphed
 
 pytestmark = [
     pytest.mark.npu,
+    pytest.mark.npu_captures,
     pytest.mark.npu_needs("value-wait"),
     pytest.mark.npu_requirement("graph.attention-forms"),
 ]

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from npu_cts.fixtures import EXACT, assert_close, assert_differs, torch, watch_graphs
+from npu_cts.fixtures import EXACT, NOT_BLOCKING, assert_close, assert_differs, torch, watch_graphs
 from npu_cts.suites.graphs import scenario
 from npu_cts.suites.graphs.decoding import FULL, Layer
 from npu_cts.suites.graphs.graphed import Graphed, data
@@ -134,7 +134,7 @@ def test_a_symbolic_int_or_size_does_not_share_a_graph_with_another(npu_ranks, c
                 assert_close(output, data(step)[:size] * factor, EXACT, "the product")
         assert seen.graphs == 2
 
-    npu_ranks(body)
+    npu_ranks(body, env=NOT_BLOCKING)
 
 
 @pytest.mark.npu_requirement("tree.inference")

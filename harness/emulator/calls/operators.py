@@ -31,7 +31,12 @@ def _sum_as(self: torch.Tensor, dim: list[int] | None, keepdim: bool, dtype: int
     return self.sum(dim, keepdim, dtype=acl_dtype(dtype))
 
 
-_OWN_FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
+def _copies(sources: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [each.clone() for each in sources]
+
+
+_OWN_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "copies": _copies,
     "normal": random_numbers.normal,
     "uniform": random_numbers.uniform,
     "sum_as": _sum_as,
@@ -53,7 +58,9 @@ def _prepare(name: str, workspace_bytes: int, caller: Caller, /, **arguments: An
         return workspace_bytes, _attention(**arguments)
     output = arguments.pop("out") if "out" in arguments else arguments["self"]
     function = _OWN_FUNCTIONS.get(function_name) or getattr(torch.ops.aten, function_name)
-    return workspace_bytes, kernels.operator(name, function, (), arguments, [output])
+    return workspace_bytes, kernels.operator(
+        name, function, (), arguments, output if isinstance(output, list) else [output]
+    )
 
 
 for _name in OPERATORS:
