@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Options:
-    launch_blocking: bool = False
-    queue_level: int = 1
-    streams_per_pool: int = 32
-    high_priority_collectives: bool = False
-    separate_p2p_streams: bool = True
+    launch_blocking: bool
+    queue_level: int
+    streams_per_pool: int
+    high_priority_collectives: bool
+    separate_p2p_streams: bool
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> "Options":

@@ -138,9 +138,10 @@ def test_buffers_come_from_the_reserve_in_steps_of_4_kb_while_it_lasts(npu_fresh
         assert not 0 <= outside < 2 * MB
 
         del buffers[0]
+        kept = buffers[0].fill_(3), buffers[-1].fill_(3)
         npu.host_empty_cache()
-        for buffer in (buffers[0], buffers[-1]):
-            copied = npu.empty(buffer.shape, torch.uint8).copy_(buffer.fill_(3), non_blocking=True)
+        for buffer in kept:
+            copied = npu.empty(buffer.shape, torch.uint8).copy_(buffer, non_blocking=True)
             assert copied.cpu().unique().tolist() == [3]
 
     npu_fresh(body, env=only("pinned_reserve_segment_size_mb:2"))

@@ -62,6 +62,7 @@ ANSWERS = {
         f"{THRESHOLD}:-0.5": BAD_THRESHOLD,
         f"{THRESHOLD}:1.5": BAD_THRESHOLD,
         f"{THRESHOLD}:0.999x,{THRESHOLD}:0x.8,{THRESHOLD}:1E-9": ACCEPTED,
+        f"{THRESHOLD}:0x1p-1": ACCEPTED,
         f"{THRESHOLD}:half": by_torch_npu("stod"),
         f"{THRESHOLD}:1e-999": by_torch_npu("stod"),
         f"{THRESHOLD}:1e999": by_torch_npu("stod"),

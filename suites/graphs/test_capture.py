@@ -109,6 +109,19 @@ def test_a_capture_logs_how_it_ended(npu_ranks):
     assert (second["pool"][:4], second["mode"], second["auto_dispatch"]) == ("((0,", "relaxed", "True")
 
 
+@pytest.mark.parametrize(("variable", "lines"), [(None, 0), ("cudagraphs", 1)])
+@pytest.mark.npu_needs("tree-logs")
+@pytest.mark.npu_requirement("graph.logs")
+def test_the_log_is_off_until_torch_npu_logs_names_it(npu_fresh, variable, lines):
+    def body(npu):
+        counter = npu.to_device(data(0))
+        with npu.graph(npu.NPUGraph()):
+            counter += 1
+
+    (result,) = npu_fresh(body, env={"TORCH_LOGS": None, "TORCH_NPU_LOGS": variable})
+    assert len(result.log.matching("NPUGraph: capture completed")) == lines
+
+
 @pytest.mark.npu_requirement("graph.life-cycle", "graph.empty-refuses")
 def test_an_empty_graph_refuses_replay_and_a_full_one_refuses_capture(npu_ranks):
     def assert_empty(graph):

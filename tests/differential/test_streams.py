@@ -16,7 +16,8 @@ class Streams:
         self.npu = npu
         for device in (1, 0):
             npu.set_device(device)
-            npu.synchronize()
+            # Else 2.13.0 has the defect default-stream-of-unused-device.
+            npu.current_stream().synchronize()
         self.groups = [npu.new_group(buffer_name=name) for name in (None, None, "shared", "shared")]
         self.drawn = [npu.default_stream()]
 
