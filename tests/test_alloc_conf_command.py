@@ -104,7 +104,7 @@ def test_it_shows_the_effective_settings_of_a_value_or_a_pasted_line(line):
     ("value", "accepting"),
     [
         ("max_split_size_mb:128MB", ["2.10.0.post7", "2.13.0"]),
-        ("pinned_reserve_segment_size_mb:8", ["2.10.0", "2.10.0.post7", "2.13.0"]),
+        ("pinned_reserve_segment_size_mb:8MB", ["2.10.0", "2.10.0.post7", "2.13.0"]),
         ("release_lock_on_npumalloc:True", ["2.9.0.post9", "2.10.0.post7", "2.13.0"]),
         ("large_segment_size_mb:64", ["2.13.0"]),
     ],

@@ -63,7 +63,7 @@ def test_npu_cts_run_has_the_checkouts_cases_and_runs_them(installed, project):
 
     # One case of each area. `make test` runs them all, from the same files.
     finished = installed.suites("-k", "(new_lengths and compiler-free) or never_changes or unprompted")
-    assert sorted(finished.outcomes.values()) == ["passed"] * 4 + ["xfailed"], finished
+    assert sorted(finished.outcomes.values()) == ["passed"] * 5 + ["xfailed"], finished
     assert finished.output.endswith("no hardware ran\n")
     assert list(installed.folder.iterdir()) == []
 

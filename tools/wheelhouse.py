@@ -3,6 +3,7 @@
 import argparse
 import email
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -36,7 +37,10 @@ def main() -> None:
     target = [f"--platform=manylinux{each}_{options.machine}" for each in ("2014", "_2_28") if options.machine]
     target += [f"--python-version={options.python_version}"] * bool(options.python_version)
     with tempfile.TemporaryDirectory() as built:
-        pip("wheel", "--no-deps", "--wheel-dir", built, PROJECT)
+        # From a copy, as files that an earlier build left behind would get into the wheel, and change its content hash.
+        leftovers = shutil.ignore_patterns(".*", "build", "*.egg-info", "*.whl", "__pycache__")
+        source = shutil.copytree(PROJECT, Path(built, "source"), symlinks=True, ignore=leftovers)
+        pip("wheel", "--no-deps", "--wheel-dir", built, source)
         (wheel,) = Path(built).glob("*.whl")
         libraries = [*libraries_of(wheel), *FOR_PYTHON_3_10]
         pip("download", "--only-binary=:all:", "--dest", options.folder, *target, *libraries)

@@ -43,12 +43,18 @@ def read(text: str, release: Release) -> AllocatorSettings:
         if key in keys_of(release.dialect) - release.allocator_keys:
             raise RuntimeError(f"Unrecognized CachingAllocator option: {key}")
         if key in release.allocator_keys - keys_of(release.dialect):
-            own_sizes[key] = values.digits(key, entry.value.replace(" ", ""))
+            own_sizes[key] = _like_stoi(entry.value.replace(" ", ""))
         else:
             rest.append(f"{entry.text},")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return replace(parse("".join(rest) if own_sizes else text, release.dialect), **own_sizes)  # type: ignore[arg-type]
+
+
+def _like_stoi(token: str) -> int:
+    if 1 << 31 <= (size := values.leading_size(token)) < (1 << 64) - (1 << 31):
+        raise RuntimeError("stoi")
+    return size
 
 
 def refusal_of(text: str, release: Release) -> str | None:

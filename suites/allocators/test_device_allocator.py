@@ -129,6 +129,27 @@ def test_empty_cache_keeps_a_segment_while_one_of_its_blocks_lives(npu_fresh):
 
 
 @pytest.mark.parametrize("setting", [None, "expandable_segments:True"])
+@pytest.mark.npu_requirement("allocator.empty-cache")
+def test_empty_cache_gives_the_memory_back_to_the_card(npu_fresh, setting):
+    def body(npu):
+        def gigabytes_taken():
+            """Rounded, as CANN takes some memory for itself."""
+            return round((at_first - npu.mem_get_info()[0]) / (1024 * MB))
+
+        _small = allocate(npu, 2 * MB)
+        at_first = npu.mem_get_info()[0]
+        blocks = [allocate(npu, size * 1024 * MB) for size in (1, 2)]
+        del blocks[1]
+        assert gigabytes_taken() == 3
+        for left in (1, 0):
+            npu.empty_cache()
+            assert gigabytes_taken() == left
+            blocks.clear()
+
+    npu_fresh(body, env=only(setting))
+
+
+@pytest.mark.parametrize("setting", [None, "expandable_segments:True"])
 @pytest.mark.npu_requirement("allocator.out-of-memory")
 def test_a_request_larger_than_the_card_raises_and_is_counted(npu_fresh, setting):
     def body(npu):

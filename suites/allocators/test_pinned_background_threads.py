@@ -21,7 +21,7 @@ SECONDS_TO_SEE_A_THREAD, SECONDS_TO_SEE_NONE = 20, 0.3
 
 
 def settings(background):
-    return {**only(f"pinned_use_background_threads:{background}"), **NOT_BLOCKING}
+    return {**only(None if background is None else f"pinned_use_background_threads:{background}"), **NOT_BLOCKING}
 
 
 def content(number, elements):
@@ -70,7 +70,7 @@ def test_200_copies_over_8_streams_each_arrive(npu_ranks, background, schedule):
     npu_ranks(body, env=settings(background), schedule=schedule)
 
 
-@both_modes
+@pytest.mark.parametrize("background", [True, False, None], ids=["background", "inline", "by-default"])
 @pytest.mark.npu_requirement("pinned.background-reclaim", "pinned.inline-reclaim")
 def test_only_the_thread_takes_buffers_back_unprompted(npu_fresh, background):
     def body(npu):

@@ -91,6 +91,8 @@ ANSWERS = {
         "page_size:2g": by_torch_npu("Unsupported page_size"),
         f"{ROUNDUP}:0": (OK, NOT_A_POWER[1]),
         f"{ROUNDUP}:3": NOT_A_POWER,
+        f"{ROUNDUP}:four": by_torch_npu("stoull"),
+        f"{ROUNDUP}:[all:2]": by_torch_npu("stoull"),
         f"{ROUNDUP}:[3:2]": NOT_A_POWER,
         f"{ROUNDUP}:[2:2,4:6]": NOT_A_POWER,
         f"{ROUNDUP}:[],{ROUNDUP}:[8:1,],base_addr_aligned_kb:16": ACCEPTED,

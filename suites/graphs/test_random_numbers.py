@@ -51,8 +51,9 @@ def test_no_two_draws_are_alike(npu_ranks):
     npu_ranks(body)
 
 
+@pytest.mark.parametrize("first_seed", [7, 2**64 - 7])
 @pytest.mark.npu_requirement("graph.fresh-random-numbers")
-def test_replays_follow_the_seed_as_eager_execution_does(npu_ranks):
+def test_replays_follow_the_seed_as_eager_execution_does(npu_ranks, first_seed):
     def body(npu):
         tensors, graph = capture_draws(npu)
 
@@ -60,8 +61,8 @@ def test_replays_follow_the_seed_as_eager_execution_does(npu_ranks):
             npu.manual_seed(seed)
             return after(action, tensors) + after(action, tensors)
 
-        replayed, eager = two_rounds(7, graph.replay), two_rounds(7, lambda: draw(tensors))
-        for got, expected, other in zip(replayed, eager, two_rounds(8, graph.replay), strict=True):
+        replayed, eager = two_rounds(first_seed, graph.replay), two_rounds(first_seed, lambda: draw(tensors))
+        for got, expected, other in zip(replayed, eager, two_rounds(first_seed + 1, graph.replay), strict=True):
             assert_close(got, expected, EXACT)
             assert_differs(got, other, what="another seed")
 
