@@ -2,7 +2,7 @@
 
 import torch
 
-_EXACT_FUNCTIONS = frozenset("abs cat clone copy fill max neg ones_like stack to_copy zero zeros_like".split())
+_EXACT_FUNCTIONS = frozenset("abs cat clone copies copy fill max neg ones_like stack to_copy zero zeros_like".split())
 """These only move or pick values, and random operators give the same bits for the same seed."""
 
 
