@@ -22,7 +22,7 @@ from ..reports.verdict import headline, summed_up
 from .cases import case_id_at
 from .evidence import ATTRIBUTE, Evidence
 from .run import BAD_INPUT, Run
-from .summary import Summary
+from .summary import Summary, lists_only
 
 _SECONDS_BETWEEN_VIEWS = 5.0
 _BEFORE, _DURING = "the run ended before this case", "the run ended during this case"
@@ -30,7 +30,7 @@ _BEFORE, _DURING = "the run ended before this case", "the run ended during this 
 
 def start_reporting(config: pytest.Config) -> None:
     run = Run.of(config)
-    if config.option.collectonly or config.option.setuponly or config.option.setupplan:
+    if lists_only(config):
         return
     config.pluginmanager.register(Evidence(run))
     if not hasattr(config, "workerinput"):

@@ -53,7 +53,7 @@ class Run:
             target = self.target = targets.choose(
                 requested if self._fault is None else target_for(self._fault, requested), cards is not None
             )
-            _check_flags(option, target, self._fault)
+            _check_flags(option, target, self.machine, self._fault)
             reproduce.check_token(config)
         except SetupError as error:
             self.problem = str(error)
@@ -138,7 +138,7 @@ class Run:
         return report
 
 
-def _check_flags(option: argparse.Namespace, target: Target, fault: Fault | None) -> None:
+def _check_flags(option: argparse.Namespace, target: Target, machine: MachineConfig, fault: Fault | None) -> None:
     if fault is not None and fault.subject != REFERENCE and target is Target.REFERENCE:
         raise SetupError(f"the fault {fault.name} is for torch_npu, which is not installed")
     if option.npu_nodes is not None and target is Target.REFERENCE:
@@ -148,7 +148,7 @@ def _check_flags(option: argparse.Namespace, target: Target, fault: Fault | None
     for flag in ("perturb", "chip", "cann"):
         if getattr(option, f"npu_{flag}") and target is Target.HARDWARE:
             raise SetupError(f"--npu-{flag} changes the device model, which the hardware target does not use")
-    if target is Target.REFERENCE and not _machine_for(option).has_value_waits:
+    if target is Target.REFERENCE and not machine.has_value_waits:
         raise SetupError(f"the reference needs value waits, which CANN {option.npu_cann} lacks")
 
 

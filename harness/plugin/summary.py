@@ -11,6 +11,10 @@ from ..targets import Target
 _ATTRIBUTE = "npu_cts"
 
 
+def lists_only(config: pytest.Config) -> bool:
+    return bool(config.option.collectonly or config.option.setuponly or config.option.setupplan)
+
+
 class Summary:
     @classmethod
     def of(cls, config: pytest.Config) -> "Summary":
@@ -59,9 +63,7 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
         """Outermost, so that these lines come after pytest's own last one."""
         yield
-        options = self._config.option
-        lists_only = options.collectonly or options.setuponly or options.setupplan
-        if self.target is None or lists_only or hasattr(self._config, "workerinput"):
+        if self.target is None or lists_only(self._config) or hasattr(self._config, "workerinput"):
             return
         complaints = self._complaints()
         if complaints and session.exitstatus == pytest.ExitCode.OK:
