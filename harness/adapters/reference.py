@@ -180,9 +180,9 @@ class ReferenceRuntime:
         return ProcessGroup(self._core, self._rendezvous, name, rank, len(members), buffer_name)
 
 
-def lone_runtime(environment: Mapping[str, str], dialect: Dialect) -> ReferenceRuntime:
+def lone_runtime(environment: Mapping[str, str], dialect: Dialect, machine: Machine | None = None) -> ReferenceRuntime:
     """One rank on a machine of its own, to set beside another runtime."""
-    return ReferenceRuntime(Core(Host(Machine(), "the reference"), environment, dialect), 0, 1, {})
+    return ReferenceRuntime(Core(Host(machine or Machine(), "the reference"), environment, dialect), 0, 1, {})
 
 
 class Backend:
@@ -212,6 +212,12 @@ class Backend:
 
     def take_findings(self) -> Sequence[Finding]:
         return self._machine.take_findings()
+
+    def trace(self) -> str | None:
+        return self._machine.trace()
+
+    def clear_trace(self) -> None:
+        self._machine.clear_trace()
 
     def probe(self) -> Stack:
         cards, keys = self._runtimes[0].device_count(), frozenset(keys_of(self._dialect))

@@ -266,6 +266,12 @@ class Backend:
     def take_findings(self) -> Sequence[Finding]:
         return ()  # Under emulation the server has them.
 
+    def trace(self) -> str | None:
+        return None
+
+    def clear_trace(self) -> None:
+        pass
+
     def probe(self) -> Stack:
         """Features are found by their presence, never by their behaviour, so that a broken one still counts."""
         package = Path(torch_npu.__file__).parent

@@ -1,7 +1,9 @@
 """npu-cts emulate."""
 
+import os
 import shutil
 import sys
+from pathlib import Path
 
 import click
 
@@ -12,8 +14,18 @@ from ..errors import SetupError
 from ..options import parse_schedule
 from .stack_options import stack_options
 
+_TRACED_TASKS = 200_000
+_TRACE_START = b'{"traceEvents"'
+
 
 @click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--check", is_flag=True, help="Report races: work on the same bytes that nothing orders.")
+@click.option(
+    "--trace",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    metavar="FILE",
+    help=f"Write the last {_TRACED_TASKS:,} tasks as a timeline that Perfetto opens.",
+)
 @click.option(
     "--schedule",
     type=parse_schedule,
@@ -32,11 +44,39 @@ from .stack_options import stack_options
 )
 @stack_options
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def emulate(schedule: str | int, stall_after: float, chip: str, cann: str, command: tuple[str, ...]) -> None:
+def emulate(
+    check: bool,
+    trace: Path | None,
+    schedule: str | int,
+    stall_after: float,
+    chip: str,
+    cann: str,
+    command: tuple[str, ...],
+) -> None:
     """Run a torch_npu program, and its children, with no card.
 
-    Exits with the program's status, or with 3 after a deadlock or a stall.
+    Exits with the program's status, or with 3 after a race, a deadlock or a stall.
     """
     if shutil.which(command[0]) is None:
         raise SetupError(f"{command[0]!r} is not a program that can be run")
-    sys.exit(run_emulated(command, MachineConfig(schedule=schedule, stall_seconds=stall_after, chip=chip, cann=cann)))
+    if trace:
+        _check_trace_file(trace)
+    config = MachineConfig(
+        schedule=schedule,
+        stall_seconds=stall_after,
+        chip=chip,
+        cann=cann,
+        checked=check or trace is not None,
+        timeline_tasks=_TRACED_TASKS if trace else 0,
+    )
+    sys.exit(run_emulated(command, config, check, trace))
+
+
+def _check_trace_file(path: Path) -> None:
+    """`--trace script.py`, with the file forgotten, must not cost the script."""
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise SetupError(f"the trace cannot be written to {path}")
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(_TRACE_START)) not in (b"", _TRACE_START):
+                raise SetupError(f"{path} is not a trace, and would be overwritten")

@@ -1,15 +1,18 @@
 """What the server remembers of each client process and thread, and the registry of call handlers."""
 
 import itertools
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
+
 from npu_cts.reference.device.collectives import Communicator
 from npu_cts.reference.device.errors import Code, DeviceError
 from npu_cts.reference.device.host import Host
-from npu_cts.reference.device.memory import Span
-from npu_cts.reference.device.tasks import Stream
+from npu_cts.reference.device.spans import Span
+from npu_cts.reference.device.tasks import Kernel, Stream
 
 from .wire import Wire
 
@@ -48,9 +51,15 @@ class Pages:
     card: int | None
 
 
+class CurrentCall(threading.local):
+    line: str | None = None
+    """The client's line of Python behind the call that this thread is serving."""
+
+
 @dataclass
 class Process:
     host: Host
+    current: CurrentCall
     communicators: dict[str, Communicator]
     """By root id. Shared by every process of the machine."""
     handles: Handles = field(default_factory=Handles)
@@ -62,6 +71,9 @@ class Process:
     allocations: set[int] = field(default_factory=set)
     pages: set[Pages] = field(default_factory=set)
     mappings: dict[int, Span] = field(default_factory=dict)
+    kernels: dict[tuple[int, bytes], Kernel] = field(default_factory=dict)
+    """By operator and arguments."""
+    result_shapes: dict[int, torch.Size] = field(default_factory=dict)
 
     def open_device(self, device: int) -> int:
         with self.host.machine.lock:
@@ -103,6 +115,9 @@ class Caller:
     @property
     def default_stream(self) -> Stream:
         return self.process.default_streams[self.process.open_device(self.device)]
+
+    def lookup(self, kind: str, number: int) -> Any:
+        return self.default_stream if (kind, number) == ("stream", 0) else self.process.handles.lookup(kind, number)
 
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])

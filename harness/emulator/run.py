@@ -6,19 +6,20 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from npu_cts.reference.device.config import MachineConfig
 
 from ..descendants import adopt_orphans, die_with_parent, end_descendants
 from .service import Emulator
 
-STUCK_STATUS = 3
+FINDING_STATUS = 3
 _SIGNAL_STATUS_BASE = 128
 _FROM_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
 
 
-def emulate(command: Sequence[str], config: MachineConfig) -> int:
-    """The program's exit status as a shell gives it, or STUCK_STATUS after a deadlock or a stall.
+def emulate(command: Sequence[str], config: MachineConfig, reports_races: bool, trace: Path | None) -> int:
+    """The program's exit status as a shell gives it, or FINDING_STATUS after a race, a deadlock or a stall.
 
     It forks, and returns in both processes. The child does the work, and cleans up even if the parent is killed.
     """
@@ -33,12 +34,15 @@ def emulate(command: Sequence[str], config: MachineConfig) -> int:
             environment = emulator.environment(os.environ, address)
             program = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=die_with_parent)
             status = program.returncode = _wait_passing_on_signals(program.pid)
-            findings = emulator.take_findings(address)
+            findings = [each for each in emulator.take_findings(address) if reports_races or each.kind != "race"]
+            timeline = trace and emulator.trace(address)
     finally:
         end_descendants()
     for finding in findings:
         print(f"npu-cts emulate: {finding}", file=sys.stderr)
-    return STUCK_STATUS if any(finding.kind != "failure" for finding in findings) else status
+    if trace:
+        trace.write_text(str(timeline), encoding="utf-8")
+    return FINDING_STATUS if any(finding.kind != "failure" for finding in findings) else status
 
 
 def _wait_passing_on_signals(child: int) -> int:

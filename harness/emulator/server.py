@@ -4,6 +4,7 @@ Its parent opens and closes machines over a control connection. It ends when tha
 """
 
 import contextlib
+import gc
 import os
 import socket
 import struct
@@ -20,7 +21,7 @@ from npu_cts.reference.device.memory import ADDRESS_SPACE, BASE_ADDRESS
 
 from ..cards import visible_cards
 from ..channel import Channel
-from .clients import Caller, Process
+from .clients import Caller, CurrentCall, Process
 from .dispatch import answer
 from .wire import ABSENT, Payload, Wire
 
@@ -62,11 +63,12 @@ class MachineServer:
 
     def _attend_process(self, pid: int, lifeline: Wire, hello: Payload) -> None:
         cards, rank = visible_cards(hello.text(), self.machine.config.cards), hello.text()
-        host = Host(self.machine, f"rank {rank}" if rank else f"process {pid}", cards)
-        process = self._processes[pid] = Process(host, self._communicators)
+        current = CurrentCall()
+        host = Host(self.machine, f"rank {rank}" if rank else f"process {pid}", cards, lambda: current.line)
+        process = self._processes[pid] = Process(host, current, self._communicators)
         try:
-            memory_range = struct.pack("QQ", BASE_ADDRESS, ADDRESS_SPACE)
-            socket.send_fds(lifeline.socket, [memory_range], [self.machine.memory.file.fileno()])
+            welcome = struct.pack("QQQ", BASE_ADDRESS, ADDRESS_SPACE, self.machine.config.checked)
+            socket.send_fds(lifeline.socket, [welcome], [self.machine.memory.file.fileno()])
             lifeline.receive()  # Nothing more comes: this raises when the process ends.
         finally:
             # After an exec, the same pid may have introduced itself again by now.
@@ -78,6 +80,7 @@ class MachineServer:
 def main(control: Channel) -> None:
     # One thread gives the same sums on every machine, and leaves the other cores to the ranks.
     torch.set_num_threads(1)
+    gc.freeze()  # Or every full collection would walk all of torch.
     servers: dict[str, MachineServer] = {}
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
@@ -90,6 +93,10 @@ def main(control: Channel) -> None:
                 control.send(servers[address].machine.describe())
             elif command == "findings":
                 control.send(servers[address].machine.take_findings())
+            elif command == "trace":
+                control.send(servers[address].machine.trace())
+            elif command == "clear trace":
+                servers[address].machine.clear_trace()
 
 
 if __name__ == "__main__":

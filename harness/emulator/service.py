@@ -67,6 +67,13 @@ class Emulator:
         """Those made since the last time of asking."""
         return list(self._ask("findings", address))
 
+    def trace(self, address: str) -> str | None:
+        return self._ask("trace", address)  # type: ignore[no-any-return]
+
+    def clear_trace(self, address: str) -> None:
+        with contextlib.suppress(OSError):
+            self._control.send(("clear trace", address, None))
+
     def close(self) -> None:
         self._control.close()
         self._process.kill()

@@ -1,4 +1,4 @@
-/* The fixed half of the stand-in CANN library. shim.py appends one exported function for each signature.
+/* The base of the stand-in CANN library. shim.py appends the other C files, and a function for each signature.
  *
  * Calls are served by another process, because torch_npu's task-queue thread makes them while the main
  * thread holds the GIL. wire.py describes the messages.
@@ -21,9 +21,9 @@
 #define MAP_FIXED_NOREPLACE 0x100000
 #endif
 
-enum { NOT_MODELLED = 500000, TEXT_BYTES = 4096 };
+enum { STREAM_IS_FULL = 1, NOT_MODELLED = 500000, TEXT_BYTES = 4096 };
 enum { REPLY_DONE, REPLY_WRITE, REPLY_READ };
-static const uint64_t ABSENT = UINT64_MAX;
+static const uint64_t ABSENT = UINT64_MAX, BATCH = UINT64_MAX - 1;
 
 /* How a worker tells that it is not on a card. */
 const int npu_cts_emulated_cann = 1;
@@ -115,6 +115,13 @@ void *aclCreateIntArray(const int64_t *values, uint64_t count) {
     return made;
 }
 
+void *aclCreateBoolArray(const bool *values, uint64_t count) {
+    struct descriptor *made = new_descriptor(0);
+    for (uint64_t i = 0; i < count; i++) put_word(&made->content, values[i]);
+    return made;
+}
+
+int aclDestroyBoolArray(struct descriptor *array) { return destroy(array); }
 int aclDestroyTensor(struct descriptor *tensor) { return destroy(tensor); }
 int aclDestroyTensorList(struct descriptor *list) { return destroy(list); }
 int aclDestroyScalar(struct descriptor *scalar) { return destroy(scalar); }
@@ -127,9 +134,15 @@ static pthread_key_t thread_exit;
 static int lifeline = -1;
 static struct sockaddr_un server;
 static socklen_t server_size;
-static bool mapped;
+static bool mapped, machine_is_checked;
 static __thread int connection = -1;
 static __thread char last_text[TEXT_BYTES];
+
+/* Launches wait here for the next call that needs a reply. All threads share it, which keeps their order. */
+static pthread_mutex_t batch_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct buffer batch;
+static int batched_launches;
+static bool a_stream_is_full;
 
 static bool transfer(int fd, void *bytes, size_t size, bool sending) {
     for (char *at = bytes; size > 0;) {
@@ -171,7 +184,7 @@ static int dial(void) {
 }
 
 static bool map_device_memory(int fd) {
-    uint64_t range[2];
+    uint64_t range[3]; /* Address, size, and whether lines are wanted. */
     union { struct cmsghdr align; char bytes[CMSG_SPACE(sizeof(int))]; } control;
     struct iovec data = {range, sizeof range};
     struct msghdr message = {
@@ -193,6 +206,7 @@ static bool map_device_memory(int fd) {
         return false;
     }
     madvise(at, range[1], MADV_DONTDUMP);
+    machine_is_checked = range[2];
     return mapped = true;
 }
 
@@ -231,7 +245,9 @@ static void forget_parent(void) {
     hang_up(NULL);
     if (lifeline >= 0) close(lifeline);
     lifeline = -1;
+    batch = (struct buffer){0};
     pthread_mutex_init(&attach_lock, NULL);
+    pthread_mutex_init(&batch_lock, NULL);
 }
 
 __attribute__((constructor)) static void on_load(void) {
@@ -261,7 +277,7 @@ static bool converse(int fd, struct buffer *request, int *status) {
     return false;
 }
 
-static int call(const char *name, struct buffer *request) {
+static int exchange(const char *name, struct buffer *request) {
     int status;
     if (!converse(thread_connection(), request, &status)) {
         hang_up(NULL);
@@ -270,6 +286,24 @@ static int call(const char *name, struct buffer *request) {
     }
     /* torch_npu drops some error texts, and HCCL has no call that returns one. */
     if (status == NOT_MODELLED || (status != 0 && name[0] == 'H')) fprintf(stderr, "%s\n", last_text);
+    return status;
+}
+
+/* The lock is held until the server has queued them all, or another thread's wait could overtake them. */
+static int send_batch(const char *name) {
+    pthread_mutex_lock(&batch_lock);
+    int status = batch.size ? exchange(name, &batch) : 0;
+    batch = (struct buffer){0};
+    batched_launches = 0;
+    a_stream_is_full |= status == STREAM_IS_FULL;
+    pthread_mutex_unlock(&batch_lock);
+    return status == STREAM_IS_FULL ? 0 : status;
+}
+
+static int call(const char *name, struct buffer *request) {
+    int status = send_batch(name);
+    if (status == 0) return exchange(name, request);
+    free(request->bytes);
     return status;
 }
 

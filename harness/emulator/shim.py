@@ -7,16 +7,19 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from npu_cts.reference.device.config import MachineConfig
+from npu_cts.reference.device.origins import LIBRARY_PATHS
 
 from ..cache import cache_folder
 from ..errors import SetupError
 from .dtypes import ACL_DTYPES
+from .operator_table import OPERATORS, UPDATABLE_OPERATORS
 from .signatures import (
     DESCRIPTOR_KINDS,
+    IMPLICIT_KINDS,
     REAL_TYPES,
     SIGNATURES,
     VALUE_WAIT_CALLS,
@@ -24,6 +27,7 @@ from .signatures import (
     Answer,
     Parameter,
     Signature,
+    parameters_of,
 )
 
 ADDRESS_VARIABLE = "NPU_CTS_EMULATOR"
@@ -42,16 +46,22 @@ _CANN_LIBRARIES = (
 )
 # torch_npu looks for these under ASCEND_HOME_PATH, and needs nothing in them.
 _CANN_FOLDERS = ("runtime", "compiler", "opp")
+_C_FILES = ("shim.c", "shim_lines.c", "shim_operators.c")
+# No kernel needs scratch memory, but an operator that is prepared for a capture is given some.
+_WORKSPACE_BYTES = {"GetWorkspaceSize": 0, "GetMaxWorkspaceSize": 512}
 
 
 def source(config: MachineConfig) -> str:
     absent = () if config.has_value_waits else VALUE_WAIT_CALLS
     sizes = "".join(f"case {code}: return {size}; " for code, (_, size) in ACL_DTYPES.items())
+    in_a_library = " || ".join(f'strstr(path, "{each}")' for each in LIBRARY_PATHS)
     return "\n".join(
         [
-            Path(__file__).with_name("shim.c").read_text(),
+            *(Path(__file__).with_name(each).read_text() for each in _C_FILES),
             f"static size_t scalar_bytes(int32_t dtype) {{ switch (dtype) {{ {sizes}default: return 0; }} }}",
+            f"static bool is_library(const char *path) {{ return {in_a_library}; }}",
             *(_function(index, each) for index, each in enumerate(SIGNATURES) if each.name not in absent),
+            *(function for index, name in enumerate(OPERATORS) for function in _operator_functions(index, name)),
         ]
     )
 
@@ -60,17 +70,40 @@ def _function(index: int, signature: Signature) -> str:
     name = signature.name
     if signature.answer is Answer.ACCEPTED:
         return f"intptr_t {name}(void) {{ return 0; }}"
-    declarations, puts = [], []
-    for position, parameter in enumerate(signature.parameters):
-        c_type, put = _marshalling(parameter)
-        declarations.append(f"{c_type} p{position}")
-        puts.append(f"{put}(&request, p{position}); ")
-    head = f"{name}({', '.join(declarations) or 'void'})"
-    body = f"struct buffer request = new_request({index}); {''.join(puts)}"
+    declarations, puts = _declared_and_put(signature.parameters, "&request")
+    head, body = f"{name}({declarations or 'void'})", f"struct buffer request = new_request({index}); {puts}"
     if signature.answer is Answer.TEXT:
         result = f'call("{name}", &request) ? NULL : strcpy(text, last_text)'
         return f"const char *{head} {{ static char text[TEXT_BYTES]; {body}return {result}; }}"
     return f'int {head} {{ {body}return call("{name}", &request); }}'
+
+
+def _operator_functions(index: int, name: str) -> Iterator[str]:
+    """Only an updatable operator asks the server about its arguments, as cases look at what it refuses."""
+    updatable = name in UPDATABLE_OPERATORS
+    declarations, puts = _declared_and_put(parameters_of(OPERATORS[name].parameters), "&arguments->content")
+    for stage, size in list(_WORKSPACE_BYTES.items())[: 1 + updatable]:
+        yield (
+            f"int {name}{stage}({declarations}, uint64_t *size, struct descriptor **executor) {{ "
+            f"struct descriptor *arguments = new_descriptor(0); {puts}*size = {size}; "
+            f"return prepare({index}, {int(updatable)}, arguments, executor); }}"
+        )
+    yield (
+        f"int {name}(void *workspace, uint64_t size, struct descriptor *executor, void *stream) "
+        f'{{ return launch("{name}", executor, stream); }}'
+    )
+
+
+def _declared_and_put(parameters: Sequence[Parameter], buffer: str) -> tuple[str, str]:
+    declarations, puts = [], []
+    for position, parameter in enumerate(parameters):
+        if parameter.kind in IMPLICIT_KINDS:
+            puts.append(f"put_{parameter.kind}({buffer}); ")
+        else:
+            c_type, put = _marshalling(parameter)
+            declarations.append(f"{c_type} p{position}")
+            puts.append(f"{put}({buffer}, p{position}); ")
+    return ", ".join(declarations), "".join(puts)
 
 
 def _marshalling(parameter: Parameter) -> tuple[str, str]:

@@ -10,6 +10,9 @@ import struct
 
 ABSENT = (1 << 64) - 1
 """The size of a null blob, and the index of the request with which a process introduces itself."""
+BATCH = ABSENT - 1
+"""The index of a request with whether it may block, and then a stream, operator, line and arguments for each launch."""
+STREAM_IS_FULL = 1
 _DONE, _WRITE, _READ = range(3)
 _MAX_TEXT_BYTES = 4000
 _HEADER = struct.Struct("QQ")
@@ -60,7 +63,11 @@ class Wire:
         return self._exactly(size)
 
     def write(self, address: int, data: bytes) -> None:
-        self._output += [_REPLY.pack(_WRITE, address, len(data)), data]
+        self._output.append(_REPLY.pack(_WRITE, address, len(data)))
+        if len(data) > _MAX_TEXT_BYTES:
+            self._send(data)
+        else:
+            self._output.append(data)
 
     def done(self, status: int, text: str = "") -> None:
         encoded = text.encode(errors="replace")[:_MAX_TEXT_BYTES].decode(errors="ignore").encode()

@@ -21,7 +21,7 @@ pytest_plugins = ["npu_cts.fixtures.workers"]
 pytest.register_assert_rewrite("npu_cts.suites")
 
 _FLAGS = """
-    target devices profile schedule workers example fault perturb dialect chip cann expectations report nodes
+    target devices profile schedule workers example fault perturb dialect chip cann expectations report nodes check
 """.split()
 _MENTIONS_US = re.compile(rb"\bnpu_(cts|ranks|fresh|stack)\b")
 
@@ -45,6 +45,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         type=parse_schedule,
         metavar="SEED",
         help="The device model's order of independent work: a seed, awaited-first, others-first or at-once.",
+    )
+    group.addoption(
+        "--npu-check",
+        action="store_true",
+        default=None,
+        help="Fail your own tests on a race, as the suites' cases always do.",
     )
     group.addoption(
         "--npu-workers",

@@ -21,6 +21,7 @@ _TOKEN = re.compile(r"([0-9.]+):([A-Za-z0-9+/=]+)")
 _REPEATED_FLAGS = (
     "npu_devices",
     "npu_schedule",
+    "npu_check",
     "npu_workers",
     "npu_fault",
     "npu_perturb",

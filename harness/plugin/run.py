@@ -26,6 +26,7 @@ from .expecting import Expecting
 from .seeding import Seeding, target_for
 from .spanning import cluster_of
 from .summary import Summary
+from .traces import save_trace
 
 BAD_INPUT = 2
 _SECOND_LEVEL = re.compile(r"\s*\+?0*2(?![0-9])")
@@ -92,7 +93,9 @@ class Run:
             return
         if unknown := [each for each in marked(item, "npu_needs") if each not in FEATURES]:
             pytest.fail(f"unknown features {unknown}: there are {sorted(FEATURES)}", pytrace=False)
-        stack = self.start(item.session).stack
+        started = self.start(item.session)
+        stack = started.stack
+        started.ranks.checks_races = started.fresh.checks_races = bool(case_id(item) or item.config.option.npu_check)
         if absent := [FEATURES.get(n, n) for n in needs_of(item) if n not in stack.features | stack.allocator_keys]:
             # Reported at the case's line, and not at this one.
             raise pytest.skip.Exception(f"{stack.name} lacks {' and '.join(absent)}", _use_item_location=True)
@@ -134,6 +137,8 @@ class Run:
         if report.failed and call.excinfo is not None and hasattr(report.longrepr, "addsection"):
             command = reproduce.command(item, self.session.target, call.excinfo.value)
             report.longrepr.addsection("to reproduce", command)  # type: ignore[union-attr]
+            if self.session.pool.fault is None and (where := save_trace(item, call.excinfo.value)):
+                report.longrepr.addsection("timeline", where)  # type: ignore[union-attr]
         Summary.attach(report, self.session.target, stack)
         return report
 
@@ -145,7 +150,7 @@ def _check_flags(option: argparse.Namespace, target: Target, machine: MachineCon
         raise SetupError("--npu-nodes needs torch_npu: the reference's ranks are threads of one process")
     if option.npu_dialect and target is not Target.REFERENCE:
         raise SetupError("--npu-dialect is for --npu-target reference: torch_npu has a dialect of its own")
-    for flag in ("perturb", "chip", "cann"):
+    for flag in ("perturb", "chip", "cann", "check"):
         if getattr(option, f"npu_{flag}") and target is Target.HARDWARE:
             raise SetupError(f"--npu-{flag} changes the device model, which the hardware target does not use")
     if target is Target.REFERENCE and not machine.has_value_waits:

@@ -100,3 +100,5 @@ class Outcome:
     records: Records
     findings: Sequence[Finding]
     comparisons: dict[Tolerance, tuple[int, float]]
+    trace: str | None
+    """Only if something went wrong."""

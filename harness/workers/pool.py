@@ -99,6 +99,10 @@ class Pool:
         self._idle: list[Crew] = []
         self._team_numbers = itertools.count()
 
+    @property
+    def has_device_model(self) -> bool:
+        return self._target is not Target.HARDWARE
+
     def take(self, needs: Needs, reuse: bool) -> Crew:
         for crew in self._idle if reuse else ():
             if crew.needs == needs:
@@ -117,6 +121,8 @@ class Pool:
         self.fault = fault
 
     def keep(self, crew: Crew) -> None:
+        if self._emulator and crew.address:
+            self._emulator.clear_trace(crew.address)
         self._idle.append(crew)
         if len(self._idle) > _MAX_IDLE_TEAMS:
             self._retire_idle(self._idle.pop(0))
@@ -133,6 +139,9 @@ class Pool:
 
     def take_findings(self, crew: Crew) -> list[Finding]:
         return self._emulator.take_findings(crew.address) if self._emulator and crew.address else []
+
+    def trace(self, crew: Crew) -> str | None:
+        return self._emulator.trace(crew.address) if self._emulator and crew.address else None
 
     def close(self) -> None:
         with contextlib.ExitStack() as everything:

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,8 @@ from .messages import Ending, Outcome, Records
 from .team import Round
 
 _ECHOED_CHARACTERS = 10_000
+TRACE_ATTRIBUTE = "npu_cts_trace"
+"""Where a failure carries the device model's timeline."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class RankResult:
     stderr: Log = field(repr=False)
     """Native code's too."""
     _records: Records = field(repr=False)
+    races: Sequence[str] | None = None
+    """With races="report", those of all ranks. None where nothing looked for them, as on a card."""
 
     @property
     def log(self) -> Log:
@@ -52,7 +56,9 @@ class RankResult:
         return Log(f"logger {logger} of rank {self.rank}", [each.message for each in records], gap)
 
 
-def judge(done: Round, findings: Sequence[Finding]) -> list[RankResult]:
+def judge(
+    done: Round, findings: Sequence[Finding], reports_races: bool, trace: Callable[[], str | None]
+) -> list[RankResult]:
     """Raises if any rank failed, whatever the others did. Otherwise it skips if any rank skipped."""
     __tracebackhide__ = True
     _echo_output(done)
@@ -60,7 +66,9 @@ def judge(done: Round, findings: Sequence[Finding]) -> list[RankResult]:
     for each in outcomes:
         tally.add(each.comparisons)
     raised = [each for each in outcomes if each.ending is Ending.RAISED]
-    found = [f"the device model found a {each}" for each in (*findings, *(f for o in outcomes for f in o.findings))]
+    findings = [*findings, *(finding for each in outcomes for finding in each.findings)]
+    races = [each.text for each in findings if each.kind == "race"] if reports_races else None
+    found = [f"the device model found a {each}" for each in findings if not (reports_races and each.kind == "race")]
     if done.losses or raised or found:
         # A crash comes first, as it makes other ranks raise. Then the lowest rank, so that the choice is stable.
         if done.losses or not raised:
@@ -78,11 +86,13 @@ def judge(done: Round, findings: Sequence[Finding]) -> list[RankResult]:
         for each in outcomes:
             if each.ending in (Ending.SKIPPED, Ending.XFAILED):
                 add_note(error, f"rank {each.rank} {each.ending.value}: {each.text}")
+        traces = [each.trace for each in outcomes if each.trace]
+        vars(error)[TRACE_ATTRIBUTE] = max(traces, key=len) if traces else trace()
         raise error
     for ending, stop in ((Ending.XFAILED, pytest.xfail), (Ending.SKIPPED, pytest.skip)):
         if reasons := [f"rank {each.rank}: {each.text}" for each in outcomes if each.ending is ending]:
             stop("; ".join(reasons))
-    return [_result_of(outcome, done) for outcome in outcomes]
+    return [_result_of(outcome, done, races) for outcome in outcomes]
 
 
 def _exception_of(outcome: Outcome) -> BaseException:
@@ -93,7 +103,7 @@ def _exception_of(outcome: Outcome) -> BaseException:
     return error
 
 
-def _result_of(outcome: Outcome, done: Round) -> RankResult:
+def _result_of(outcome: Outcome, done: Round, races: Sequence[str] | None) -> RankResult:
     try:
         value = pickling.loads(outcome.payload)
     except Exception as error:
@@ -104,7 +114,7 @@ def _result_of(outcome: Outcome, done: Round) -> RankResult:
         gap = f"its first {dropped} bytes were not kept" if dropped else None
         return Log(f"{name} of rank {outcome.rank}", text.splitlines(), gap)
 
-    return RankResult(outcome.rank, value, output("stdout"), output("stderr"), outcome.records)
+    return RankResult(outcome.rank, value, output("stdout"), output("stderr"), outcome.records, races)
 
 
 def _echo_output(done: Round) -> None:

@@ -102,6 +102,8 @@ class _Worker:
     def _do(self, job: Job) -> None:
         self._finder.modules = job.test_modules
         sys.path[:] = dict.fromkeys([*job.search_path, *sys.path])
+        if not self._is_mid_sequence:
+            backend.clear_trace()
         with _graph_logs(job.graph_logs):
             others = [thread.submit(self._run_rank, rank, job) for rank, thread in self._threads.items()]
             self._run_rank(self._first_rank, job)
@@ -119,7 +121,9 @@ class _Worker:
         if os.getpid() != self._pid:
             os._exit(0)  # The body forked, and its child came back here.
         with self._channel_lock:
-            self._channel.send(Outcome(rank, *result, records, backend.take_findings(), tally.take()))
+            findings = backend.take_findings()
+            trace = backend.trace() if findings or result[0] is Ending.RAISED else None
+            self._channel.send(Outcome(rank, *result, records, findings, tally.take(), trace))
 
     def _call(self, rank: int, job: Job) -> _Result:
         body, args = pickle.loads(job.call)

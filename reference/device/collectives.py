@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import IntEnum
 
 import torch
@@ -13,8 +13,8 @@ from .host import Host
 from .memory import Memory, TensorView
 from .tasks import Missing, Stream, Task, Wait
 
-Exchange = Callable[[dict[int, torch.Tensor], Memory], dict[int, torch.Tensor]]
-"""From what each rank sends to what each rank receives."""
+Exchange = Callable[[dict[int, list[torch.Tensor]], Memory], dict[int, list[torch.Tensor]]]
+"""From the pieces that each rank sends to those that each rank receives."""
 
 
 class Reduction(IntEnum):
@@ -32,8 +32,8 @@ class Communicator:
     def __init__(self, size: int) -> None:
         self.size = size
         self.hosts: dict[int, Host] = {}
-        self.issued: defaultdict[tuple[tuple[int, ...], int], deque[tuple[_Part, Stream]]] = defaultdict(deque)
-        """For some ranks and one of them: its unfinished parts, which match the others' in order of issue."""
+        self.issued: defaultdict[tuple[Hashable, int], deque[tuple[_Part, Stream]]] = defaultdict(deque)
+        """For a channel and one of its ranks: its unfinished parts, which match the others' in order of issue."""
 
     def join(self, host: Host, rank: int, size: int) -> Member:
         """Returns when every rank has joined, as HCCL does."""
@@ -60,37 +60,79 @@ class Member:
         self.everyone = tuple(range(communicator.size))
 
     def all_reduce(self, source: TensorView, target: TensorView, reduction: Reduction) -> Task:
-        def exchange(sent: dict[int, torch.Tensor], memory: Memory) -> dict[int, torch.Tensor]:
-            return dict.fromkeys(sent, memory.rounded(reduction.apply(sent.values())))
+        return self._reduce(f"all_reduce {reduction.name.lower()}", source, target, reduction)
 
-        return _Part(self, f"all_reduce {reduction.name.lower()}", self.everyone, exchange, source, target)
+    def reduce(self, source: TensorView, target: TensorView, reduction: Reduction, root: int) -> Task:
+        name = f"reduce {reduction.name.lower()} to {self._checked(root)}"
+        return self._reduce(name, source, target if self.rank == root else None, reduction)
+
+    def reduce_scatter(self, source: TensorView, target: TensorView, reduction: Reduction) -> Task:
+        def exchange(sent: dict[int, list[torch.Tensor]], memory: Memory) -> dict[int, list[torch.Tensor]]:
+            total = memory.rounded(reduction.apply(each for (each,) in sent.values()), target.dtype)
+            return {rank: [piece] for rank, piece in enumerate(total.view(len(sent), -1))}
+
+        return _Part(self, _sized(f"reduce_scatter {reduction.name.lower()}", target), exchange, [source], [target])
 
     def all_gather(self, source: TensorView, target: TensorView) -> Task:
-        def exchange(sent: dict[int, torch.Tensor], memory: Memory) -> dict[int, torch.Tensor]:
-            return dict.fromkeys(sent, torch.stack(list(sent.values())))
+        def exchange(sent: dict[int, list[torch.Tensor]], memory: Memory) -> dict[int, list[torch.Tensor]]:
+            gathered = torch.stack([each for (each,) in sent.values()])
+            return {rank: [gathered] for rank in sent}
 
-        return _Part(self, "all_gather", self.everyone, exchange, source, target)
+        return _Part(self, _sized("all_gather", source), exchange, [source], [target])
+
+    def scatter(self, source: TensorView, target: TensorView, root: int) -> Task:
+        def exchange(sent: dict[int, list[torch.Tensor]], memory: Memory) -> dict[int, list[torch.Tensor]]:
+            return {rank: [piece] for rank, piece in enumerate(sent[root][0].clone().view(len(sent), -1))}
+
+        name = _sized(f"scatter from {self._checked(root)}", target)
+        return _Part(self, name, exchange, [source] if self.rank == root else [], [target])
+
+    def all_to_all(self, sources: Sequence[TensorView], targets: Sequence[TensorView]) -> Task:
+        """One piece for each rank, and one from each."""
+
+        def exchange(sent: dict[int, list[torch.Tensor]], memory: Memory) -> dict[int, list[torch.Tensor]]:
+            return {rank: [pieces[rank].clone() for pieces in sent.values()] for rank in sent}
+
+        return _Part(self, f"all_to_all of {sources[0].dtype}", exchange, sources, targets)
 
     def broadcast(self, buffer: TensorView, root: int) -> Task:
+        return self._hand_over(f"broadcast from {self._checked(root)}", self.everyone, buffer, root, self.everyone)
+
+    def send(self, buffer: TensorView, peer: int, batched: bool = False) -> Task:
+        return self._transfer(buffer, self.rank, peer, batched)
+
+    def receive(self, buffer: TensorView, peer: int, batched: bool = False) -> Task:
+        return self._transfer(buffer, peer, self.rank, batched)
+
+    def _checked(self, root: int) -> int:
         require(root in self.everyone, f"root {root} is not a rank")
-        return self._hand_over(f"broadcast from {root}", self.everyone, buffer, root)
+        return root
 
-    def send(self, buffer: TensorView, peer: int) -> Task:
-        return self._hand_over(f"transfer from {self.rank} to {peer}", self._pair(peer), buffer, self.rank)
+    def _reduce(self, name: str, source: TensorView, target: TensorView | None, reduction: Reduction) -> Task:
+        def exchange(sent: dict[int, list[torch.Tensor]], memory: Memory) -> dict[int, list[torch.Tensor]]:
+            total = memory.rounded(reduction.apply(each for (each,) in sent.values()), source.dtype)
+            return {rank: [total] for rank in sent}
 
-    def receive(self, buffer: TensorView, peer: int) -> Task:
-        return self._hand_over(f"transfer from {peer} to {self.rank}", self._pair(peer), buffer, peer)
+        return _Part(self, _sized(name, source), exchange, [source], [target] if target else [])
 
-    def _pair(self, peer: int) -> tuple[int, ...]:
+    def _transfer(self, buffer: TensorView, sender: int, receiver: int, batched: bool) -> Task:
+        peer = sender + receiver - self.rank
         require(peer in self.everyone and peer != self.rank, f"{peer} is not another rank")
-        return (peer, self.rank) if peer < self.rank else (self.rank, peer)
+        pair = tuple(sorted((sender, receiver)))
+        # In a batch, the order of a send and a receive does not matter.
+        channel = ("batched", sender, receiver) if batched else pair
+        return self._hand_over(f"transfer from {sender} to {receiver}", pair, buffer, sender, channel)
 
-    def _hand_over(self, name: str, ranks: tuple[int, ...], buffer: TensorView, sender: int) -> Task:
-        def exchange(sent: dict[int, torch.Tensor], memory: Memory) -> dict[int, torch.Tensor]:
+    def _hand_over(self, name: str, ranks: tuple[int, ...], buffer: TensorView, sender: int, channel: Hashable) -> Task:
+        def exchange(sent: dict[int, list[torch.Tensor]], memory: Memory) -> dict[int, list[torch.Tensor]]:
             return dict.fromkeys(ranks, sent[sender])
 
-        source, target = (buffer, None) if self.rank == sender else (None, buffer)
-        return _Part(self, name, ranks, exchange, source, target)
+        sources, targets = ([buffer], []) if self.rank == sender else ([], [buffer])
+        return _Part(self, _sized(name, buffer), exchange, sources, targets, ranks, channel)
+
+
+def _sized(name: str, data: TensorView) -> str:
+    return f"{name} of {data.span.size // data.dtype.itemsize} x {data.dtype}"
 
 
 class _Part(Task):
@@ -100,24 +142,24 @@ class _Part(Task):
         self,
         member: Member,
         name: str,
-        ranks: tuple[int, ...],
         exchange: Exchange,
-        source: TensorView | None,
-        target: TensorView | None,
+        sources: Sequence[TensorView],
+        targets: Sequence[TensorView],
+        ranks: tuple[int, ...] = (),
+        channel: Hashable = None,
     ) -> None:
-        data = source or target
-        assert data is not None
-        super().__init__(
-            f"{name} of {data.span.size // data.dtype.itemsize} x {data.dtype}",
-            reads=[source.span] if source else [],
-            writes=[target.span] if target else [],
-        )
+        """The ranks must agree on the name. By default all take part."""
+        super().__init__(name, [each.span for each in sources], [each.span for each in targets])
+        ranks = ranks or member.everyone
         self._hosts = member.communicator.hosts
-        self._queues = {rank: member.communicator.issued[ranks, rank] for rank in ranks}
+        self._queues = {rank: member.communicator.issued[channel or ranks, rank] for rank in ranks}
         self._rank = member.rank
         self._exchange = exchange
-        self._source = source
-        self._target = target
+        self._sources = sources
+        self._targets = targets
+
+    def company(self, stream: Stream) -> Sequence[Stream]:
+        return (stream,) if self._lost() else [queue[0][1] for queue in self._queues.values()]
 
     def enqueued(self, stream: Stream) -> None:
         self._queues[self._rank].append((self, stream))
@@ -139,13 +181,15 @@ class _Part(Task):
         parts = {rank: queue[0][0] for rank, queue in self._queues.items()}
         names = {rank: part.name for rank, part in parts.items()}
         require(len(set(names.values())) == 1, f"the ranks disagree: {names}")
-        sent = {rank: memory.tensor(part._source) for rank, part in parts.items() if part._source}
+        sent = {rank: list(map(memory.tensor, part._sources)) for rank, part in parts.items()}
         received = self._exchange(sent, memory)
         for rank, part in parts.items():
-            if part._target:
-                memory.tensor(part._target).copy_(received[rank].reshape(part._target.shape))
-            _, stream = self._queues[rank].popleft()
-            stream.queue[0] = Task(f"the end of {self.name}")
+            for target, piece in zip(part._targets, received[rank], strict=False):
+                room = memory.tensor(target)
+                require(room.numel() == piece.numel(), f"rank {rank} expects {room.numel()} and gets {piece.numel()}")
+                room.copy_(piece.reshape(target.shape))
+        for queue in self._queues.values():
+            queue.popleft()
 
     def _late(self) -> Sequence[int]:
         return [rank for rank in self._queues if not self._has_arrived(rank)]

@@ -22,6 +22,10 @@ class MachineConfig:
     """How long it waits for a live rank to join a communicator or a collective."""
     perturbed: bool = False
     """Whether each rounded result is off by one unit in the last place."""
+    checked: bool = False
+    """Whether it looks for races, and keeps a timeline."""
+    timeline_tasks: int = 10_000
+    """How many of the last tasks the timeline keeps."""
     streams_per_card: int = 2048
     chip: str = "910B"
     cann: str = "8.5.0"

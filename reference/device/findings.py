@@ -8,7 +8,7 @@ from typing import Literal
 class Finding:
     """Kept whether or not a host ever heard of it."""
 
-    kind: Literal["deadlock", "stall", "failure"]
+    kind: Literal["deadlock", "stall", "failure", "race"]
     text: str
 
     def __str__(self) -> str:

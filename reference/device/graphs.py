@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -9,7 +10,10 @@ from typing import NamedTuple
 
 from .errors import Code, DeviceError, require
 from .memory import Memory
+from .spans import Span
 from .tasks import Kernel, Point, Stream, Task, WaitFor
+
+_group_addresses = itertools.count(-1, -1)
 
 
 class CaptureMode(IntEnum):
@@ -31,6 +35,8 @@ class TaskGroup:
     """Captured kernels that an update can replace."""
 
     kernels: list[Kernel] = field(default_factory=list)
+    span: Span = field(default_factory=lambda: Span(next(_group_addresses), 1))
+    """Outside all real memory."""
 
     def patch(self, kernels: Sequence[Kernel]) -> Task:
         """A task that installs `kernels`. It takes effect in stream order, and not when it is issued."""
@@ -41,7 +47,9 @@ class TaskGroup:
         def install(memory: Memory) -> None:
             self.kernels[: len(kernels)] = kernels
 
-        return Kernel("task update", install, reads=(), writes=())
+        update = Kernel("task update", install, reads=(), writes=())
+        update.group, update.patches_group = self.span, True
+        return update
 
 
 class _Slot(Task):
@@ -50,7 +58,13 @@ class _Slot(Task):
     def __init__(self, group: TaskGroup, index: int) -> None:
         self._group = group
         self._index = index
+        self.group = group.span
+        self.captured_at = group.kernels[index].captured_at
         self._follow()
+
+    def check(self, memory: Memory) -> None:
+        self._follow()
+        self._group.kernels[self._index].check(memory)
 
     def ready(self, memory: Memory) -> bool:
         self._follow()
@@ -108,13 +122,16 @@ class Graph:
 
     def instantiate(self, start: Point) -> dict[Stream, list[Task]]:
         """New streams and their tasks for one replay that begins at `start`. The origin's comes first."""
-        copies = {stream: Stream(f"{self.name} (replay, lane {index})") for index, stream in enumerate(self.lanes)}
+        copies = {
+            stream: Stream(f"{self.name} (replay, lane {index})", start.stream.track.lane(index))
+            for index, stream in enumerate(self.lanes)
+        }
         return {
             copies[stream]: [
                 WaitFor(start, "earlier work"),
                 *(
                     # The wait for `start` shifts every position by one.
-                    entry if isinstance(entry, Task) else WaitFor(Point(copies[entry.lane], entry.position + 1))
+                    entry if isinstance(entry, Task) else WaitFor(copies[entry.lane].point(entry.position + 1))
                     for entry in lane
                 ),
             ]

@@ -1,14 +1,17 @@
 """The device as one host process sees it. The emulator and the reference runtime both call this."""
 
+import copy
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from weakref import WeakSet
 
+from .clocks import HostTrack, Track
 from .errors import Code, DeviceError, require
 from .graphs import CapturedPoint, CaptureMode, Graph, TaskGroup
 from .machine import Machine
+from .origins import calling_line
 from .tasks import Kernel, Point, Stream, Task, Timestamp, WaitFor
 
 
@@ -18,20 +21,31 @@ class Event:
 
     point: Point | CapturedPoint | None = None
     stamp: Timestamp | None = None
+    housekeeping: bool = False
+    """It is an allocator's, whose queries tell the program nothing."""
 
 
 class Host:
-    def __init__(self, machine: Machine, name: str, cards: Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        name: str,
+        cards: Sequence[int] | None = None,
+        locate: Callable[[], str | None] = calling_line,
+    ) -> None:
+        """`locate` gives the line of Python behind the call that is being made."""
         self.machine = machine
         self.memory = machine.memory
         self.name = name
         self.cards = list(range(machine.config.cards) if cards is None else cards)
         """The card behind each of this process's device indices."""
         self.gone = False
+        self._track = HostTrack(name)
+        self._locate = locate if machine.checker else lambda: None
         self._devices: dict[Stream, int] = {}
         self._stream_users: dict[Stream | Graph, tuple[int, int]] = {}
         """The card of each, and how many of that card's streams it holds."""
-        self._replay_lanes: WeakSet[Stream] = WeakSet()
+        self._lanes: WeakSet[Stream] = WeakSet()
         self._captures: dict[Stream, Graph] = {}
         self._updates: dict[Stream, tuple[TaskGroup, list[Kernel]]] = {}
         self._thread = threading.local()
@@ -48,15 +62,18 @@ class Host:
         with self.machine.lock:
             self.gone = True
             ended = DeviceError(Code.TASK_FAILED, f"{self.name} has ended")
-            self.machine.abandon([*self._devices, *self._replay_lanes], ended)
+            self.machine.abandon([*self._devices, *self._lanes], ended)
             for user in list(self._stream_users):
                 self._release_streams(user)
+            if self.machine.checker:
+                self.machine.checker.host_left(self._track)
 
     # Streams
 
     def create_stream(self, device: int, label: str | None = None) -> Stream:
         label = label or f"stream #{next(self._stream_numbers)}"
-        stream = Stream(f"{label} of {self.name} on card {self.card(device)}")
+        name = f"{label} of {self.name} on card {self.card(device)}"
+        stream = Stream(name, Track(name, self._track))
         with self.machine.lock:
             self._take_stream(stream, device)
             self._devices[stream] = device
@@ -71,33 +88,54 @@ class Host:
             del self._devices[stream]
             self._release_streams(stream)
 
-    def launch(self, stream: Stream, task: Task) -> None:
-        for span in (*task.reads, *task.writes):
-            self.memory.check(span)
+    def launch(self, stream: Stream, task: Task, may_block: bool = True) -> None:
+        task.check(self.memory)
         with self.machine.lock:
             if stream in self._updates:
                 if not isinstance(task, Kernel):
                     raise DeviceError(Code.TASK_GROUP, f"an update takes only kernels, not {task.name}")
                 self._updates[stream][1].append(task)
             elif stream in self._captures:
-                self._captures[stream].add(stream, task)
+                captured = copy.copy(task)  # The caller may launch it again, from another line.
+                captured.captured_at = self._locate()
+                self._captures[stream].add(stream, captured)
             else:
-                self.machine.launch(stream, task)
+                if may_block:
+                    self.machine.make_room(stream)
+                self.machine.enqueue(stream, [task], self._locate())
+
+    def launch_side_by_side(self, stream: Stream, tasks: Sequence[Task]) -> None:
+        """None of them waits for another, and the stream goes on when all are done."""
+        for task in tasks:
+            task.check(self.memory)
+        with self.machine.lock:
+            require(
+                stream not in self._captures, "a batch of transfers in a capture is not modelled", Code.NOT_MODELLED
+            )
+            self.machine.make_room(stream)
+            stream.raise_if_failed()
+            start, line = stream.end, self._locate()
+            for index, task in enumerate(tasks, 1):
+                track = stream.track.lane(index)
+                self._lanes.add(lane := Stream(track.name, track))
+                self.machine.enqueue(lane, [WaitFor(start, "earlier work"), task], line)
+                self.machine.enqueue(stream, [WaitFor(lane.end, f"the end of {task.name}")], line)
 
     def query_stream(self, stream: Stream) -> bool:
         self._refuse_if_capturing([stream])
-        return self.machine.poll([stream.end])
+        with self.machine.lock:
+            return self._poll([stream.end])
 
     def synchronize_stream(self, stream: Stream) -> None:
         self._refuse_if_capturing([stream])
         with self.machine.lock:
-            self.machine.wait([stream.end])
+            self._wait([stream.end])
 
     def synchronize_device(self, device: int) -> None:
         with self.machine.lock:
             streams = [stream for stream, its_device in self._devices.items() if its_device == device]
             self._refuse_if_capturing(streams)
-            self.machine.wait([stream.end for stream in streams])
+            self._wait([stream.end for stream in streams])
 
     # Events
 
@@ -125,11 +163,11 @@ class Host:
                 require(graph is point.graph, "one capture cannot wait for another", Code.CAPTURE_DEPENDENCY)
                 graph.add(stream, point)
 
-    def query_event(self, event: Event) -> bool:
-        return self.machine.poll(self._points_of(event))
+    def query_event(self, event: Event, housekeeping: bool = False) -> bool:
+        return self._poll(self._points_of(event), housekeeping or event.housekeeping)
 
     def synchronize_event(self, event: Event) -> None:
-        self.machine.wait(self._points_of(event))
+        self._wait(self._points_of(event))
 
     def elapsed_milliseconds(self, start: Event, end: Event) -> float:
         if start.stamp is None or end.stamp is None or not all(map(self.query_event, (start, end))):
@@ -171,13 +209,14 @@ class Host:
             self._refuse_if_capturing([stream])
             require(not graph.capturing, f"{graph.name} is still being captured", Code.STREAM_CAPTURED)
             self.machine.make_room(stream)
-            lanes = graph.instantiate(stream.end)
+            stream.raise_if_failed()
+            lanes, line = graph.instantiate(stream.end), self._locate()
             origin, tasks = next(iter(lanes.items()))
-            finished = WaitFor(Point(origin, len(tasks)), "the end of a replay")
-            self._replay_lanes.update(lanes)
+            finished = WaitFor(origin.point(len(tasks)), "the end of a replay")
+            self._lanes.update(lanes)
             for lane, tasks in lanes.items():
-                self.machine.enqueue(lane, tasks)
-            self.machine.enqueue(stream, [finished])
+                self.machine.enqueue(lane, tasks, line)
+            self.machine.enqueue(stream, [finished], line)
 
     def begin_task_group(self, stream: Stream) -> None:
         self._active_capture(stream).begin_group(stream)
@@ -201,13 +240,26 @@ class Host:
         previous, self._thread.mode = getattr(self._thread, "mode", CaptureMode.GLOBAL), mode
         return previous
 
-    def check_synchronous_access(self) -> None:
-        """A synchronous copy or fill is not captured, so the capture's mode decides whether it is allowed."""
+    def access_now(self, task: Task) -> None:
+        """Declares a synchronous copy or fill. It is not captured, so a capture's mode decides if it is allowed."""
         mode = getattr(self._thread, "mode", CaptureMode.GLOBAL)
         for graph in list(self._captures.values()):
             own = graph.thread == threading.get_ident() and CaptureMode.RELAXED not in (mode, graph.mode)
             everyones = mode is CaptureMode.GLOBAL and graph.mode is CaptureMode.GLOBAL
             require(not (own or everyones), "a synchronous copy or fill during a capture", Code.CAPTURE_MODE)
+        task.check(self.memory)
+        if self.machine.checker:
+            with self.machine.lock:
+                self.machine.checker.host_touched(self._track, task, self._locate())
+
+    def _wait(self, points: Sequence[Point]) -> None:
+        self.machine.wait(points)
+        self.machine.seen_by(self._track, points)
+
+    def _poll(self, points: Sequence[Point], housekeeping: bool = False) -> bool:
+        if reached := self.machine.poll(points):
+            self.machine.seen_by(self._track, points, housekeeping)
+        return reached
 
     def _take_stream(self, user: Stream | Graph, device: int) -> None:
         require(self.available_streams(device) > 0, "the card has no stream left", Code.OUT_OF_STREAMS)

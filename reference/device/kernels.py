@@ -1,13 +1,13 @@
 """Kernels: CPU torch on views of device memory, run when the scheduler gets to them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .memory import Memory, Span, TensorView
+from .memory import Memory, TensorView
 from .rounding import rounds
+from .spans import Span
 from .tasks import Kernel
 
 
@@ -16,21 +16,35 @@ def operator(
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    outputs: Sequence[TensorView],
+    outputs: Sequence[TensorView | None],
 ) -> Kernel:
-    """Call `function` with tensors in place of the views among its arguments, and store what it returns."""
-    arguments, inexact = (tuple(args), dict(kwargs)), rounds(function.__name__)
+    """Call `function` with tensors in place of the views among its arguments, and store what it returns.
+
+    None among the outputs stands for a result that the caller does not want.
+    """
+    args, kwargs, inexact = list(args), dict(kwargs), rounds(function.__name__)
 
     def work(memory: Memory) -> None:
-        # The thread that happens to run the kernel must not lend it its autograd or dispatch modes.
-        with torch.no_grad(), torch._C._DisableTorchDispatch():
-            tensor_args, tensor_kwargs = tree_map_only(TensorView, memory.tensor, arguments)
-            results = tree_leaves(function(*tensor_args, **tensor_kwargs))
-            for output, result in zip(outputs, results, strict=True):
-                memory.tensor(output).copy_(memory.rounded(result.to(output.dtype)) if inexact else result)
+        # The thread that happens to run the kernel must not lend it its dispatch modes.
+        with torch._C._DisableTorchDispatch():
+            results = function(*_loaded(args, memory), **{key: _loaded(each, memory) for key, each in kwargs.items()})
+            for output, result in zip(
+                outputs, [results] if isinstance(results, torch.Tensor) else results, strict=True
+            ):
+                if output is not None and result is not None:
+                    store(memory, output, result, inexact)
 
-    reads = [leaf.span for leaf in tree_leaves(arguments) if isinstance(leaf, TensorView)]
-    return Kernel(name, work, reads, [output.span for output in outputs])
+    reads = [view.span for view in _views_in([*args, *kwargs.values()])]
+    return Kernel(name, work, reads, [output.span for output in outputs if output is not None])
+
+
+def store(memory: Memory, output: TensorView, result: torch.Tensor, inexact: bool) -> None:
+    target = memory.tensor(output)
+    if result.shape != output.shape and result.numel() == target.numel():
+        result = result.reshape(output.shape)  # CANN and torch differ in which dimensions of size 1 they keep.
+    if result.requires_grad:
+        result = result.detach()
+    target.copy_(memory.rounded(result, output.dtype) if inexact else result)
 
 
 def copy(target: int, source: Span) -> Kernel:
@@ -44,3 +58,17 @@ def staged_copy(target: int, data: bytes) -> Kernel:
 
 def fill(target: Span, byte: int) -> Kernel:
     return Kernel("fill", lambda memory: memory.fill(target, byte), [], [target])
+
+
+def _views_in(values: Sequence[Any]) -> Iterator[TensorView]:
+    for value in values:
+        if isinstance(value, TensorView):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _views_in(value)
+
+
+def _loaded(value: Any, memory: Memory) -> Any:
+    if isinstance(value, TensorView):
+        return memory.tensor(value)
+    return [_loaded(each, memory) for each in value] if isinstance(value, (list, tuple)) else value

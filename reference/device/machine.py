@@ -5,46 +5,60 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from .checker import Checker
+from .clocks import HostTrack, Track
 from .config import MachineConfig
 from .errors import Code, DeviceError
 from .findings import Finding
 from .memory import Memory
-from .schedules import schedule_for
+from .schedules import Schedule, schedule_for
 from .tasks import Missing, Point, Stream, Task, Wait
 
 
 class Machine:
     """Some cards, and everything queued on them by every host process."""
 
-    def __init__(self, config: MachineConfig | None = None) -> None:
+    def __init__(self, config: MachineConfig | None = None, schedule: Schedule | None = None) -> None:
         self.config = config or MachineConfig()
         self.memory = Memory(self.config.card_bytes, self.config.perturbed)
         self.streams_taken: Counter[int] = Counter()
         """By card."""
         self.lock = threading.Condition()
         self._findings: dict[Finding, None] = {}
-        self._schedule = schedule_for(self.config.schedule)
+        self._schedule = schedule or schedule_for(self.config.schedule)
         self._busy: dict[Stream, None] = {}
+        self._stuck: list[tuple[Track, str]] = []
+        self.checker = Checker(self.memory, self.note, self.config.timeline_tasks) if self.config.checked else None
 
-    def launch(self, stream: Stream, task: Task) -> None:
-        with self.lock:
-            self.make_room(stream)
-            self.enqueue(stream, [task])
+    def is_full(self, stream: Stream) -> bool:
+        return len(stream.queue) >= self.config.queue_depth
 
     def make_room(self, stream: Stream) -> None:
-        """Block while the stream's queue is full."""
-        self.wait([Point(stream, stream.end.position - self.config.queue_depth + 1)])
+        """Block while the stream's queue is full. A program cannot count on that, so it orders nothing."""
+        if self.is_full(stream):
+            self.wait([Point(stream, stream.completed + len(stream.queue) - self.config.queue_depth + 1)])
 
-    def enqueue(self, stream: Stream, tasks: Sequence[Task]) -> None:
+    def enqueue(self, stream: Stream, tasks: Sequence[Task], line: str | None = None) -> None:
         """Queue tasks without regard to the queue's depth."""
         with self.lock:
+            stream.raise_if_failed()
             for task in tasks:
                 stream.queue.append(task)
                 task.enqueued(stream)
                 self._busy[stream] = None
+                if self.checker:
+                    self.checker.issue(stream, task, line)
             while chosen := self._schedule.runs_after_launch(self._runnable(self._busy)):
                 self._step(chosen)
             self.lock.notify_all()
+
+    def seen_by(self, host: HostTrack, points: Sequence[Point], housekeeping: bool = False) -> None:
+        """The host has learnt that the points were reached."""
+        with self.lock:
+            if self.checker and housekeeping:
+                self.checker.host_glimpsed(host, points)
+            elif self.checker:
+                self.checker.host_saw(host, points, self._busy)
 
     def poll(self, points: Sequence[Point]) -> bool:
         """Run only what the points need, as far as it goes, and tell whether they were reached."""
@@ -82,6 +96,8 @@ class Machine:
                 stream.failure = stream.failure or failure
                 stream.queue.clear()
                 self._busy.pop(stream, None)
+                if self.checker:
+                    self.checker.abandon(stream)
             self.lock.notify_all()
 
     def note(self, finding: Finding) -> None:
@@ -92,7 +108,21 @@ class Machine:
         """Those made since the last time of asking, each once."""
         with self.lock:
             taken, self._findings = self._findings, {}
+            if self.checker:
+                self.checker.report_again()
             return list(taken)
+
+    def trace(self) -> str | None:
+        """The timeline as JSON, if the machine is checked."""
+        with self.lock:
+            waiting = [(stream.track, f"not run: {self._state_of(stream)}") for stream in self._busy]
+            return self.checker.timeline.as_json([*self._stuck, *waiting]) if self.checker else None
+
+    def clear_trace(self) -> None:
+        with self.lock:
+            self._stuck.clear()
+            if self.checker:
+                self.checker.timeline.clear()
 
     def describe(self) -> str:
         """What each stream that has work is waiting for."""
@@ -101,9 +131,7 @@ class Machine:
 
     def _pending(self, points: Sequence[Point]) -> list[Stream]:
         for point in points:
-            if point.stream.failure is not None:
-                # A new exception each time, or its traceback would grow and pin old frames.
-                raise DeviceError(point.stream.failure.code, point.stream.failure.reason)
+            point.stream.raise_if_failed()
         return [point.stream for point in points if not point.reached]
 
     def _wait_of(self, stream: Stream) -> Wait | None:
@@ -137,16 +165,21 @@ class Machine:
     def _step(self, stream: Stream) -> None:
         task = stream.queue[0]
         try:
-            for span in (*task.reads, *task.writes):
-                self.memory.check(span)
-            task.run(self.memory)
+            company = task.company(stream)
+            for each in company:
+                each.queue[0].check(self.memory)
+            if self.checker:
+                self.checker.run(company, task.run)
+            else:
+                task.run(self.memory)
         except Exception as error:
+            self._stuck.append((stream.track, f"failed: {task.name}"))
             self.abandon([stream], self._failure_of(task, stream, error))
             return
-        stream.queue.popleft()
-        stream.completed += 1
-        if not stream.queue:
-            del self._busy[stream]
+        for each in company:
+            each.complete_task()
+            if not each.queue:
+                del self._busy[each]
         self.lock.notify_all()
 
     def _failure_of(self, task: Task, stream: Stream, error: Exception) -> DeviceError:
@@ -163,7 +196,7 @@ class Machine:
             self._step(other)
             return
         if not missing:
-            self.abandon(stuck, self._report(Finding("deadlock", self._describe(stuck))))
+            self._give_up(stuck, Finding("deadlock", self._describe(stuck)))
             return
         # Each has its own clock: a long wait for a rank says nothing about a flag that the rank then waits for.
         awaited = Missing.PEER if Missing.PEER in missing else Missing.FLAG
@@ -172,16 +205,18 @@ class Machine:
         if left > 0:
             self.lock.wait(left)
         else:
-            text = f"no progress for {patience:g} s: {self._describe(stuck)}"
-            self.abandon(stuck, self._report(Finding("stall", text)))
+            self._give_up(stuck, Finding("stall", f"no progress for {patience:g} s: {self._describe(stuck)}"))
+
+    def _give_up(self, stuck: Sequence[Stream], finding: Finding) -> None:
+        self._stuck += [(stream.track, f"{finding.kind}: {self._state_of(stream)}") for stream in stuck]
+        self.abandon(stuck, self._report(finding))
 
     def _describe(self, streams: Iterable[Stream]) -> str:
-        lines = []
-        for stream in streams:
-            wait = self._wait_of(stream)
-            state = f"waits for {wait.reason}" if wait else f"is ready to run {stream.queue[0].name}"
-            lines.append(f"{stream.name} {state}")
-        return "; ".join(lines)
+        return "; ".join(f"{stream.name} {self._state_of(stream)}" for stream in streams)
+
+    def _state_of(self, stream: Stream) -> str:
+        wait = self._wait_of(stream)
+        return f"waits for {wait.reason}" if wait else f"is ready to run {stream.queue[0].name}"
 
     def _report(self, finding: Finding) -> DeviceError:
         self.note(finding)

@@ -9,13 +9,17 @@ import sys
 import tempfile
 import threading
 import weakref
+import zlib
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from functools import cached_property
+from typing import IO
 
+import numpy
 import torch
 
 from .errors import Code, DeviceError, require
 from .rounding import Rounding
+from .spans import Span, strided_span
 
 BASE_ADDRESS = 0x2000_0000_0000
 # Expandable segments reserve more than a whole card for each stream and pool.
@@ -24,11 +28,7 @@ ALIGNMENT = 2 << 20
 POISON_LIMIT = 2 << 20
 """How much of each fresh allocation is filled with 0xFF, a NaN in every floating-point type."""
 _MFD_CLOEXEC = 1
-
-
-class Span(NamedTuple):
-    address: int
-    size: int
+_KEPT_TENSORS = 4096
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,9 @@ class TensorView:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
-    @property
+    @cached_property
     def span(self) -> Span:
-        if 0 in self.shape:
-            return Span(self.address, 0)
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return Span(self.address, (last + 1) * self.dtype.itemsize)
+        return strided_span(self.address, self.dtype.itemsize, self.shape, self.strides)
 
 
 @dataclass
@@ -90,6 +87,9 @@ class Memory:
         self._live: list[Allocation] = []
         self._used: dict[int, int] = {}
         self._cursor = BASE_ADDRESS
+        self._tensors: dict[TensorView, torch.Tensor] = {}
+        self.frees = 0
+        """While this stays the same, a span that passed the check would pass it again."""
 
     def allocate(self, size: int, card: int | None) -> int:
         with self._lock:
@@ -113,6 +113,8 @@ class Memory:
             if allocation is None or allocation.address != address:
                 raise DeviceError(Code.INVALID_ARGUMENT, f"{address:#x} is not the start of an allocation")
             self._live.remove(allocation)
+            self.frees += 1
+            self._tensors.clear()
             self.charge(allocation.card, -allocation.charged)
             self.discard(Span(address, allocation.size))
 
@@ -134,13 +136,14 @@ class Memory:
                 return self._live[index]
             return None
 
-    def check(self, span: Span) -> None:
+    def check(self, span: Span) -> Allocation | None:
         if span.size == 0:
-            return
+            return None
         found = self.find(span.address)
         if found is None or span.address + span.size > found.address + found.size:
             reason = f"{span.size} bytes at {span.address:#x} are not inside one live allocation"
             raise DeviceError(Code.INVALID_ARGUMENT, reason)
+        return found
 
     def poison(self, span: Span) -> None:
         self.fill(Span(span.address, min(span.size, POISON_LIMIT)), 0xFF)
@@ -167,15 +170,20 @@ class Memory:
         self.check(Span(address, len(data)))
         ctypes.memmove(self._local(address), data, len(data))
 
+    def digest(self, span: Span) -> int:
+        """Freed memory stays mapped, so this needs no check."""
+        return zlib.crc32(numpy.ascontiguousarray(span.as_array(self._local(span.address))).data)
+
     def tensor(self, view: TensorView) -> torch.Tensor:
-        """A CPU tensor over the bytes of `view`."""
-        span = view.span
-        if span.size == 0:
-            return torch.empty(view.shape, dtype=view.dtype)
-        self.check(span)
-        count, offset = span.size // view.dtype.itemsize, span.address - BASE_ADDRESS
-        flat = torch.frombuffer(self._bytes, dtype=view.dtype, count=count, offset=offset)
-        return flat.as_strided(view.shape, view.strides)
+        """A CPU tensor over the bytes of `view`. Making one costs more than a small kernel, so some are kept."""
+        tensor = self._tensors.get(view)
+        if tensor is None:
+            if len(self._tensors) >= _KEPT_TENSORS:
+                self._tensors.clear()
+            # One made in inference mode could not be written outside it.
+            with torch.inference_mode(False):
+                tensor = self._tensors[view] = self._new_tensor(view)
+        return tensor
 
     def buffer(self, span: Span) -> ctypes.Array[ctypes.c_char]:
         self.check(span)
@@ -187,6 +195,15 @@ class Memory:
         if self.find(address) is None:
             return None
         return TensorView(address, tensor.dtype, tuple(tensor.shape), tensor.stride())
+
+    def _new_tensor(self, view: TensorView) -> torch.Tensor:
+        span = view.span
+        if span.size == 0:
+            return torch.empty(view.shape, dtype=view.dtype)
+        self.check(span)
+        count, offset = span.size // view.dtype.itemsize, span.address - BASE_ADDRESS
+        flat = torch.frombuffer(self._bytes, dtype=view.dtype, count=count, offset=offset)
+        return flat.as_strided(view.shape, view.strides)
 
     def _local(self, address: int) -> int:
         return self._mapped_at + address - BASE_ADDRESS

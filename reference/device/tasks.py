@@ -4,13 +4,30 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
-from typing import NamedTuple
 
+from .clocks import Stamp, Track
 from .errors import DeviceError
-from .memory import Memory, Span
+from .memory import Memory
+from .spans import Span
+
+
+@dataclass(eq=False, slots=True)
+class Issue:
+    """What the race checker notes when a task joins a stream."""
+
+    number: int
+    origin: str | None
+    follows: Stamp
+    """All that the host had done or waited for by then."""
+    glimpsed: Stamp
+    digests: dict[Span, int] = field(default_factory=dict)
+    """Of the pinned memory that it will read."""
+    rewrites: list[tuple[Span, int, Issue]] = field(default_factory=list)
+    """What the host had since put there, each time that it issued a write to a flag."""
+    ran: Stamp | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -18,21 +35,45 @@ class Stream:
     """A queue of tasks that run in order. Nothing orders two streams but the waits in them."""
 
     name: str
+    track: Track
     queue: deque[Task] = field(default_factory=deque)
+    issues: deque[Issue] = field(default_factory=deque)
+    """One for each queued task, if the machine is checked."""
     completed: int = 0
     failure: DeviceError | None = None
     """Once set, the stream runs nothing more, and every wait for it raises this."""
+    _points_ahead: dict[int, Point] = field(default_factory=dict)
 
     @property
     def end(self) -> Point:
-        return Point(self, self.completed + len(self.queue))
+        return self.point(self.completed + len(self.queue))
+
+    def point(self, position: int) -> Point:
+        """For a position that is not behind it."""
+        if position == self.completed:
+            return Point(self, position, self.track.now)
+        return self._points_ahead.setdefault(position, Point(self, position))
+
+    def raise_if_failed(self) -> None:
+        if self.failure is not None:
+            # A new exception each time, or its traceback would grow and pin old frames.
+            raise DeviceError(self.failure.code, self.failure.reason)
+
+    def complete_task(self) -> None:
+        self.queue.popleft()
+        self.completed += 1
+        if point := self._points_ahead.pop(self.completed, None):
+            point.stamp = self.track.now
 
 
-class Point(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Point:
     """The moment at which a stream has completed `position` tasks."""
 
     stream: Stream
     position: int
+    stamp: Stamp | None = None
+    """Known once it is reached."""
 
     @property
     def reached(self) -> bool:
@@ -59,10 +100,29 @@ class Wait:
 class Task:
     """One entry of a stream. As it is, it does nothing."""
 
+    captured_at: str | None = None
+    group: Span | None = None
+    """Stands for the task group that it follows or patches, which the race checker treats as memory."""
+    patches_group = False
+    pinned: tuple[Span, ...] = ()
+    """Those of its spans that check() found in host memory."""
+    _checked_after_frees = -1
+
     def __init__(self, name: str, reads: Iterable[Span] = (), writes: Iterable[Span] = ()) -> None:
         self.name = name
         self.reads = tuple(reads)
         self.writes = tuple(writes)
+
+    def check(self, memory: Memory) -> None:
+        """Raises unless all that it touches is allocated."""
+        if self._checked_after_frees != (frees := memory.frees):
+            places = [(span, memory.check(span)) for span in (*self.reads, *self.writes)]
+            self.pinned = tuple(span for span, found in places if found and found.card is None)
+            self._checked_after_frees = frees
+
+    def company(self, stream: Stream) -> Sequence[Stream]:
+        """The streams whose first tasks all finish when this one runs."""
+        return (stream,)
 
     def enqueued(self, stream: Stream) -> None:
         """Told each time that the task joins a stream: once, or once for each replay."""
@@ -103,15 +163,16 @@ class Timestamp(Task):
 
 
 class WaitFor(Task):
-    def __init__(self, point: Point, name: str = "an event") -> None:
-        super().__init__(name)
+    def __init__(self, point: Point, awaited: str = "an event") -> None:
+        super().__init__(f"wait for {awaited}")
+        self._awaited = awaited
         self.point = point
 
     def ready(self, memory: Memory) -> bool:
         return self.point.reached or self.point.stream.failure is not None
 
     def wait(self, busy: Iterable[Stream]) -> Wait:
-        return Wait(f"{self.name} on {self.point.stream.name}", (self.point.stream,))
+        return Wait(f"{self._awaited} on {self.point.stream.name}", (self.point.stream,))
 
     def run(self, memory: Memory) -> None:
         if not self.point.reached and self.point.stream.failure is not None:
@@ -147,6 +208,9 @@ class ValueWrite(Task):
         super().__init__("value write", writes=[Span(address, FLAG_BYTES)])
         self.address = address
         self.value = value
+
+    def changes(self, memory: Memory) -> bool:
+        return int.from_bytes(memory.read(self.writes[0]), "little") != self.value
 
     def run(self, memory: Memory) -> None:
         memory.write(self.address, self.value.to_bytes(FLAG_BYTES, "little"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..device import host as device_host
-from ..device.memory import Span
+from ..device.spans import Span
 from ..device.tasks import FLAG_BYTES, ValueWait, ValueWrite
 
 if TYPE_CHECKING:
@@ -20,10 +20,10 @@ def _check_device(device: int, stream: Stream) -> None:
 class Event:
     """Until it is recorded it is complete, and holds nothing up."""
 
-    def __init__(self, registry: StreamRegistry, enable_timing: bool = False) -> None:
+    def __init__(self, registry: StreamRegistry, enable_timing: bool = False, housekeeping: bool = False) -> None:
         self._registry = registry
         self._host = registry.host
-        self._event = device_host.Event()
+        self._event = device_host.Event(housekeeping=housekeeping)
         self._timed = enable_timing
         self._device: int | None = None
 

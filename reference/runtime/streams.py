@@ -54,6 +54,9 @@ class Stream:
         event.record(self)
         return event
 
+    def record_for_allocator(self) -> Event:
+        return self.record_event(Event(self.registry, housekeeping=True))
+
     def wait_event(self, event: Event | ExternalEvent) -> None:
         event.wait(self)
 

@@ -11,7 +11,9 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ..device import kernels, random_numbers
-from ..device.memory import Span, TensorView
+from ..device.memory import TensorView
+from ..device.spans import Span
+from ..device.tasks import Task
 from .core import Core
 from .storage import Storage
 from .streams import Stream
@@ -167,9 +169,11 @@ def _copy_with_host(core: Core, stream: Stream, target: Any, source: Any, non_bl
         _launch_copy(core, stream.device_index, view, on_host.detach().clone())
     else:
         stream.synchronize()
-        core.host.check_synchronous_access()
+        target_view, source_view = (view, pinned) if uploading else (pinned, view)
+        reads, writes = ([each.span] if each else [] for each in (source_view, target_view))
+        core.host.access_now(Task("synchronous copy", reads, writes))
         if uploading:
-            memory.tensor(view).copy_(on_host)
+            memory.tensor(view).copy_(on_host.detach())
         else:
             on_host.copy_(memory.tensor(view))
 

@@ -74,11 +74,11 @@ def test_what_a_capture_forbids(bench):
 @pytest.mark.parametrize(("mode", "binds_others"), [(CaptureMode.GLOBAL, True), (CaptureMode.THREAD_LOCAL, False)])
 def test_a_synchronous_copy_during_a_capture_needs_the_relaxed_mode(bench, mode, binds_others):
     bench.host.begin_capture(bench.streams("origin")[0], mode)
-    assert code_of(bench.host.check_synchronous_access) is Code.CAPTURE_MODE
+    assert code_of(bench.host.access_now, bench.mark("copy")) is Code.CAPTURE_MODE
     with ThreadPoolExecutor() as other:
-        assert (other.submit(bench.host.check_synchronous_access).exception() is not None) == binds_others
+        assert (other.submit(bench.host.access_now, bench.mark("copy")).exception() is not None) == binds_others
     assert bench.host.exchange_capture_mode(CaptureMode.RELAXED) is CaptureMode.GLOBAL
-    bench.host.check_synchronous_access()
+    bench.host.access_now(bench.mark("copy"))
 
 
 def capture_one_addition(bench, view):

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from npu_cts.reference.device.config import NAMED_SCHEDULES
 from npu_cts.reference.device.errors import Code, DeviceError
 from npu_cts.reference.device.host import Event
-from npu_cts.reference.device.memory import POISON_LIMIT, Span, TensorView
+from npu_cts.reference.device.memory import POISON_LIMIT, TensorView
+from npu_cts.reference.device.spans import Span
 from npu_cts.reference.device.tasks import Comparison, ValueWait, ValueWrite
 
 

@@ -1,6 +1,8 @@
 """HCCL."""
 
 import secrets
+import struct
+from collections.abc import Iterable
 
 import torch
 
@@ -13,6 +15,8 @@ from ..clients import Caller, serves
 from ..dtypes import HCCL_DTYPES
 
 _ROOT_INFO_BYTES = 4108
+_TRANSFER = struct.Struct("iQQiI")
+"""An HcclSendRecvItem: whether it receives, address, count, data type and peer."""
 
 
 @serves("HcclGetRootInfo")
@@ -63,6 +67,74 @@ def all_gather(
 ) -> None:
     gathered = _buffer(target, count * member.communicator.size, dtype)
     caller.host.launch(stream, member.all_gather(_buffer(source, count, dtype), gathered))
+
+
+@serves("HcclReduce")
+def reduce(
+    caller: Caller,
+    source: int,
+    target: int,
+    count: int,
+    dtype: int,
+    reduction: int,
+    root: int,
+    member: Member,
+    stream: Stream,
+) -> None:
+    buffers = _buffer(source, count, dtype), _buffer(target, count, dtype)
+    caller.host.launch(stream, member.reduce(*buffers, Reduction(reduction), root))
+
+
+@serves("HcclReduceScatter")
+def reduce_scatter(
+    caller: Caller, source: int, target: int, count: int, dtype: int, reduction: int, member: Member, stream: Stream
+) -> None:
+    buffers = _buffer(source, count * member.communicator.size, dtype), _buffer(target, count, dtype)
+    caller.host.launch(stream, member.reduce_scatter(*buffers, Reduction(reduction)))
+
+
+@serves("HcclScatter")
+def scatter(
+    caller: Caller, source: int, target: int, count: int, dtype: int, root: int, member: Member, stream: Stream
+) -> None:
+    buffers = _buffer(source, count * member.communicator.size, dtype), _buffer(target, count, dtype)
+    caller.host.launch(stream, member.scatter(*buffers, root))
+
+
+def _pieces(address: int, counts: Iterable[int], offsets: Iterable[int], dtype: int) -> list[TensorView]:
+    item_bytes = _buffer(address, 0, dtype).dtype.itemsize
+    return [_buffer(address + offset * item_bytes, count, dtype) for count, offset in zip(counts, offsets, strict=True)]
+
+
+@serves("HcclAlltoAll")
+def all_to_all(
+    caller: Caller, source: int, count: int, dtype: int, target: int, member: Member, stream: Stream
+) -> None:
+    layout = [count] * member.communicator.size, [rank * count for rank in member.everyone], dtype
+    caller.host.launch(stream, member.all_to_all(_pieces(source, *layout), _pieces(target, *layout)))
+
+
+@serves("HcclAlltoAllV")
+def uneven_all_to_all(caller: Caller, dtype: int, member: Member, stream: Stream, **addresses: int) -> None:
+    def numbers(name: str) -> memoryview:
+        return memoryview(caller.wire.read(addresses[name], 8 * member.communicator.size)).cast("Q")
+
+    sources, targets = (
+        _pieces(addresses[side], numbers(f"{side}_counts"), numbers(f"{side}_offsets"), dtype)
+        for side in ("source", "target")
+    )
+    caller.host.launch(stream, member.all_to_all(sources, targets))
+
+
+@serves("HcclBatchSendRecv")
+def transfer_batch(caller: Caller, items: int, count: int, member: Member, stream: Stream) -> None:
+    tasks = [
+        (member.receive if receives else member.send)(_buffer(address, elements, dtype), peer, batched=True)
+        for receives, address, elements, dtype, peer in _TRANSFER.iter_unpack(
+            caller.wire.read(items, count * _TRANSFER.size)
+        )
+    ]
+    caller.host.launch_side_by_side(stream, tasks)
 
 
 @serves("HcclBroadcast")

@@ -4,13 +4,16 @@ import struct
 
 from npu_cts.reference.device import kernels
 from npu_cts.reference.device.errors import Code, DeviceError, require
-from npu_cts.reference.device.memory import ADDRESS_SPACE, ALIGNMENT, BASE_ADDRESS, Span
-from npu_cts.reference.device.tasks import Stream
+from npu_cts.reference.device.memory import ADDRESS_SPACE, ALIGNMENT, BASE_ADDRESS
+from npu_cts.reference.device.spans import Span
+from npu_cts.reference.device.tasks import Stream, Task
 
 from ..clients import Caller, Pages, serves
 
 _HOST_TO_HOST, _HOST_TO_DEVICE, _DEVICE_TO_HOST, _BY_ADDRESS = 0, 1, 2, 4
 _ON_HOST, _ON_DEVICE, _UNREGISTERED = range(3)
+_COPY_STEP = 4 << 20
+"""A large copy goes in pieces, so that the server never holds all of it."""
 _PAGE_PROPERTIES = struct.Struct("12xIi")
 """The location in an aclrtPhysicalMemProp: its id and its type."""
 
@@ -93,12 +96,13 @@ def unmap_pages(caller: Caller, address: int) -> None:
 @serves("aclrtMemcpy")
 def copy_now(caller: Caller, target: int, capacity: int, source: int, size: int, direction: int) -> None:
     """It waits for no stream, as on a card."""
-    caller.host.check_synchronous_access()
     _check_copy(caller, target, capacity, source, size, direction)
-    if size == 0:
-        return
-    data = caller.memory.read(Span(source, size)) if _is_shared(source) else caller.wire.read(source, size)
-    (caller.memory if _is_shared(target) else caller.wire).write(target, data)
+    reads, writes = ([Span(each, size)] if _is_shared(each) else [] for each in (source, target))
+    caller.host.access_now(Task("synchronous copy", reads, writes))
+    for done in range(0, size, _COPY_STEP):
+        piece = Span(source + done, min(size - done, _COPY_STEP))
+        data = caller.memory.read(piece) if _is_shared(source) else caller.wire.read(piece.address, piece.size)
+        (caller.memory if _is_shared(target) else caller.wire).write(target + done, data)
 
 
 @serves("aclrtMemcpyAsync")
@@ -122,8 +126,8 @@ def copy_later(
 
 @serves("aclrtMemset")
 def fill_now(caller: Caller, target: int, capacity: int, value: int, size: int) -> None:
-    caller.host.check_synchronous_access()
     _check_fits(size, capacity)
+    caller.host.access_now(Task("synchronous fill", writes=[Span(target, size)]))
     caller.memory.fill(Span(target, size), value & 0xFF)
 
 

@@ -1,83 +1,67 @@
-"""aclnn operators. Each is a pair of calls: one prepares a kernel, and the other launches it."""
+"""aclnn operators. The shim keeps their arguments, and sends them in batches with their launches."""
 
-from collections.abc import Callable
-from dataclasses import fields
-from functools import partial
-from typing import Any
+import struct
+import traceback
 
-import torch
-
-from npu_cts.reference.device import kernels, random_numbers
-from npu_cts.reference.device.attention import Options, attention
-from npu_cts.reference.device.errors import Code, DeviceError, require
+from npu_cts.reference.device.errors import Code, DeviceError
+from npu_cts.reference.device.findings import Finding
 from npu_cts.reference.device.memory import TensorView
 from npu_cts.reference.device.tasks import Kernel, Stream
 
-from ..clients import Caller, serves
-from ..dtypes import ACL_DTYPES
-from ..signatures import OPERATORS, PREPARE, PREPARE_FOR_CAPTURE, UPDATABLE_OPERATORS
+from ..clients import Caller, Process, serves
+from ..decoding import decode
+from ..operator_kernels import kernel_for
+from ..operator_table import OPERATORS
+from ..wire import Payload
 
-# No kernel needs scratch memory, but a captured operator is given some.
-_CAPTURE_WORKSPACE_BYTES = 512
-
-
-def acl_dtype(code: int) -> torch.dtype:
-    require(code in ACL_DTYPES, f"data type {code} is not emulated", Code.NOT_MODELLED)
-    dtype: torch.dtype = getattr(torch, ACL_DTYPES[code][0])
-    return dtype
+_NAMES = tuple(OPERATORS)
+_KEPT_KERNELS = 4096
 
 
-def _sum_as(self: torch.Tensor, dim: list[int] | None, keepdim: bool, dtype: int) -> torch.Tensor:
-    return self.sum(dim, keepdim, dtype=acl_dtype(dtype))
+def _kernel(process: Process, operator: int, arguments: bytes) -> Kernel:
+    """A loop issues the same operators on the same blocks, and making a kernel costs more than a small one."""
+    kernel = process.kernels.get((operator, arguments))
+    if kernel is None:
+        if len(process.kernels) >= _KEPT_KERNELS:
+            process.kernels.clear()
+        kernel = process.kernels[operator, arguments] = kernel_for(_NAMES[operator], arguments, process.result_shapes)
+    return kernel
 
 
-def _copies(sources: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [each.clone() for each in sources]
+@serves("npu_cts_check_operator")
+def check(caller: Caller, operator: int, arguments: bytes) -> None:
+    try:
+        _kernel(caller.process, operator, arguments)
+    except DeviceError as error:
+        raise DeviceError(error.code, f"{_NAMES[operator]}: {error.reason}") from error
 
 
-_OWN_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "copies": _copies,
-    "normal": random_numbers.normal,
-    "uniform": random_numbers.uniform,
-    "sum_as": _sum_as,
-}
+def launch_batch(caller: Caller, batch: Payload) -> bool:
+    """Tells whether a stream is now full. The caller has gone on, so a refused launch can only fail its stream."""
+    may_block, machine, is_full = bool(batch.word()), caller.host.machine, False
+    with machine.lock:
+        while batch:
+            handle, operator = batch.word(), batch.word()
+            caller.process.current.line = decode("line", batch)
+            arguments = batch.blob() or b""
+            stream: Stream = caller.lookup("stream", handle)
+            try:
+                caller.host.launch(stream, _kernel(caller.process, operator, arguments), may_block)
+            except Exception as error:
+                if stream.failure is None:
+                    reason = error.reason if isinstance(error, DeviceError) else traceback.format_exc()
+                    machine.note(finding := Finding("failure", f"{_NAMES[operator]} on {stream.name}: {reason}"))
+                    machine.abandon([stream], DeviceError(Code.TASK_FAILED, finding.text))
+            is_full = is_full or machine.is_full(stream)
+    return is_full and not may_block
 
 
-def _attention(
-    query: TensorView, key: list[TensorView], value: list[TensorView], out: TensorView, **options: Any
-) -> Kernel:
-    modelled = Options(**{each.name: options.pop(each.name) for each in fields(Options)})
-    used = [name for name, given in options.items() if given] + ["a list of keys"] * (len(key) != 1)
-    require(not used, f"attention with {', '.join(used)} is not emulated", Code.NOT_MODELLED)
-    return attention(query, key[0], value[0], out, modelled)
-
-
-def _prepare(name: str, workspace_bytes: int, caller: Caller, /, **arguments: Any) -> tuple[int, Kernel]:
-    function_name = OPERATORS[name].function
-    if function_name == "attention":
-        return workspace_bytes, _attention(**arguments)
-    output = arguments.pop("out") if "out" in arguments else arguments["self"]
-    function = _OWN_FUNCTIONS.get(function_name) or getattr(torch.ops.aten, function_name)
-    return workspace_bytes, kernels.operator(
-        name, function, (), arguments, output if isinstance(output, list) else [output]
-    )
-
-
-for _name in OPERATORS:
-    serves(_name + PREPARE)(partial(_prepare, _name, 0))
-for _name in UPDATABLE_OPERATORS:
-    serves(_name + PREPARE_FOR_CAPTURE)(partial(_prepare, _name, _CAPTURE_WORKSPACE_BYTES))
-
-
-@serves(*OPERATORS)
-def launch(caller: Caller, executor: Kernel, stream: Stream) -> None:
-    destroy_executor(caller, executor)
-    caller.host.launch(stream, executor)
-
-
-@serves("aclDestroyAclOpExecutor")
-def destroy_executor(caller: Caller, executor: Kernel) -> None:
-    caller.process.handles.forget(executor)
+@serves("npu_cts_result_shape")
+def result_shape(caller: Caller, out: TensorView) -> tuple[bytes, int]:
+    shape = caller.process.result_shapes.pop(out.address, None)
+    if shape is None:
+        raise DeviceError(Code.INVALID_ARGUMENT, "no operator that has run has given this tensor a shape")
+    return struct.pack(f"{len(shape)}q", *shape), len(shape)
 
 
 @serves("aclopCompileAndExecute", "aclopCompileAndExecuteV2")

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 from npu_cts.reference.device.errors import Code, DeviceError, require
 from npu_cts.reference.device.host import Event
-from npu_cts.reference.device.memory import Span
+from npu_cts.reference.device.spans import Span
 from npu_cts.reference.device.tasks import FLAG_BYTES, Comparison, Stream, ValueWait, ValueWrite
 
 from ..clients import Caller, serves
 from .memory import allocate
 
 _EXTERNAL_EVENT, _INTERPROCESS_EVENT = 0x20, 0x40
+_PROGRESS_EVENT = 0x02
+"""The flags of the events of torch_npu's allocators, and of none that a program can ask for."""
 
 
 @serves("aclrtCreateStream", "aclrtCreateStreamWithConfig")
@@ -56,7 +58,7 @@ class _ExternalEvent:
 def create_event(caller: Caller, flags: int) -> Event | _ExternalEvent:
     require(not flags & _INTERPROCESS_EVENT, f"events with flags {flags:#x} are not emulated", Code.NOT_MODELLED)
     if not flags & _EXTERNAL_EVENT:
-        return Event()
+        return Event(housekeeping=flags == _PROGRESS_EVENT)
     flag = allocate(caller, FLAG_BYTES)
     caller.memory.fill(Span(flag, FLAG_BYTES), 0)
     return _ExternalEvent(flag)
@@ -91,8 +93,9 @@ def wait_event(caller: Caller, stream: Stream, event: Event | _ExternalEvent) ->
 
 
 @serves("aclrtQueryEventStatus")
-def is_event_complete(caller: Caller, event: Event) -> bool:
-    return caller.host.query_event(event)
+def is_event_complete(caller: Caller, event: Event, in_python: bool) -> bool:
+    """torch_npu's own threads, such as HCCL's watchdog, ask whenever they happen to wake."""
+    return caller.host.query_event(event, housekeeping=not in_python)
 
 
 @serves("aclrtSynchronizeEvent")

@@ -188,7 +188,7 @@ class DeviceAllocator:
 
     def _record_events(self, block: Block) -> None:
         for stream in block.streams:
-            self._events[stream].append((stream.record_event(), block))
+            self._events[stream].append((stream.record_for_allocator(), block))
 
     def _reclaim(self) -> None:
         if self._captures:

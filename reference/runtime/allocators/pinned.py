@@ -141,7 +141,7 @@ class PinnedAllocator:
         with self._lock:
             self._live.remove(block)
             block.state = State.PENDING
-            self._events.extend((stream.record_event(), stream, block) for stream in block.streams)
+            self._events.extend((stream.record_for_allocator(), stream, block) for stream in block.streams)
             if not block.streams:
                 self._shelve(block)
             self._lock.notify()

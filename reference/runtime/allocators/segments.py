@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from itertools import pairwise, takewhile
 
-from ...device.memory import Memory, Span, round_up
+from ...device.memory import Memory, round_up
+from ...device.spans import Span
 from ..streams import Stream
 
 MIN_BLOCK = 512

@@ -2,7 +2,6 @@
 
 import signal
 import subprocess
-import sys
 
 import psutil
 import pytest
@@ -13,62 +12,17 @@ from npu_cts.harness.emulator.signatures import SIGNATURES, Answer
 START = "import os, sys, subprocess, torch, torch_npu\n"
 
 
-def emulate(project, source, *options, **keywords):
-    project.write("program.py", source)
-    return project.run("npu-cts", "emulate", *options, "--", sys.executable, "program.py", **keywords)
-
-
 def test_the_table_and_the_handlers_agree():
     served = {each.name for each in SIGNATURES if each.answer in (Answer.STATUS, Answer.TEXT)}
     assert served == dispatch.HANDLERS.keys()
     assert len({each.name for each in SIGNATURES}) == len(SIGNATURES)
 
 
-def test_every_operator_and_kind_of_copy_matches_the_cpu(project):
-    finished = emulate(
-        project,
-        """
-        import operator, torch
-
-        a, b = torch.randn(4, 6), torch.rand(4, 6) + 1
-        functions = [
-            lambda x, y: x.add(y, alpha=2), lambda x, y: x.sub(3, alpha=2), lambda x, y: x.abs().neg(),
-            lambda x, y: x.max(), lambda x, y: x.sum(), lambda x, y: x.sum(1, keepdim=True),
-            lambda x, y: x.mm(y.T), lambda x, y: x[None] @ y.T, lambda x, y: x.half()[1:, ::2].float(),
-            lambda x, y: x.zero_(), lambda x, y: torch.ones_like(x), lambda x, y: x.fill_(2.5),
-            lambda x, y: x[:, 1].copy_(y[:, 2]), lambda x, y: (x * 10).long() + 2**40,
-        ]
-        for name in "add sub mul truediv iadd isub imul itruediv".split():
-            functions += [getattr(operator, name), lambda x, y, name=name: getattr(operator, name)(x, 1.5)]
-        for function in functions:
-            torch.testing.assert_close(function(a.npu(), b.npu()).cpu(), function(a.clone(), b))
-
-        def drawn(seed):
-            torch.manual_seed(seed)
-            return torch.stack([make(5000, device="npu").cpu() for make in (torch.randn, torch.randn, torch.rand)])
-
-        first = drawn(1)
-        assert first.equal(drawn(1)) and not first.equal(drawn(2)) and not first[0].equal(first[1])
-        assert (first.mean(1) - torch.tensor([0, 0, 0.5])).abs().max() < 0.1 and abs(first[0].std() - 1) < 0.1
-
-        pageable, back = a.clone(), torch.zeros_like(a)
-        on_device = pageable.to("npu", non_blocking=True)
-        back.copy_(on_device, non_blocking=True)
-        torch.npu.synchronize()
-        assert back.equal(a) and on_device.to("npu:1").cpu().equal(a)
-        assert a.pin_memory().is_pinned() and not a.is_pinned()
-        assert torch.empty(100, device="npu:2").cpu().isnan().all()
-        print("checked", len(functions))
-        """,
-    )
-    assert finished.status == 0, finished
-    assert "checked 30" in finished.output
-
-
 @pytest.mark.parametrize(
     ("statement", "name"),
     [
-        ("torch.ones(2).npu().exp().cpu()", "operator Exp is not emulated"),
+        ("torch.ones(2).npu().acos().cpu()", "operator Acos is not emulated"),
+        ("torch.ones(2, dtype=torch.cfloat).npu().abs().cpu()", "data type 16 is not emulated"),
         ("import ctypes; sys.exit(ctypes.CDLL('libascendcl.so').aclmdlInitDump() != 0)", "aclmdlInitDump: this call"),
         (
             "q = torch.ones(1, 4, 16).half().npu()\n"
@@ -76,15 +30,15 @@ def test_every_operator_and_kind_of_copy_matches_the_cpu(project):
             "attention with return_softmax_lse is not emulated",
         ),
     ],
-    ids=["operator", "call", "option"],
+    ids=["operator", "type", "call", "option"],
 )
-def test_what_is_not_emulated_fails_with_its_name(project, statement, name):
+def test_what_is_not_emulated_fails_with_its_name(project, emulate, statement, name):
     finished = emulate(project, START + statement)
     assert finished.status == 1, finished
     assert name in finished.output
 
 
-def test_spawned_and_forked_children_and_threads_share_the_machine(project):
+def test_spawned_and_forked_children_and_threads_share_the_machine(project, emulate):
     finished = emulate(
         project,
         """
@@ -124,14 +78,14 @@ def test_spawned_and_forked_children_and_threads_share_the_machine(project):
     assert finished.status == 0, finished
 
 
-def test_a_stall_gives_status_3_even_if_the_program_carries_on(project):
+def test_a_stall_gives_status_3_even_if_the_program_carries_on(project, emulate):
     source = "torch.npu.ExternalEvent().wait()\ntry: torch.npu.synchronize()\nexcept RuntimeError: os._exit(0)"
     finished = emulate(project, START + source, "--stall-after", "0.2")
     assert finished.status == 3, finished
     assert "which no queued task sets" in finished.output
 
 
-def test_a_lost_server_is_an_error(project):
+def test_a_lost_server_is_an_error(project, emulate):
     finished = emulate(
         project,
         """

@@ -1,0 +1,26 @@
+"""Keeps the timeline of a case that failed."""
+
+import hashlib
+import re
+
+import pytest
+
+from ..cache import cache_folder
+from ..workers.results import TRACE_ATTRIBUTE
+
+
+def save_trace(item: pytest.Item, error: BaseException) -> str | None:
+    """A line that says where it is. Each failure of a case replaces its last trace."""
+    trace = getattr(error, TRACE_ATTRIBUTE, None)
+    if trace is None:
+        return None
+    readable = re.sub(r"[^A-Za-z0-9_]+", "-", item.name)[:80]
+    name = f"{readable}-{hashlib.sha256(item.nodeid.encode(errors='replace')).hexdigest()[:8]}.json"
+    try:
+        cache = getattr(item.config, "cache", None)
+        folder = cache.mkdir("npu-traces") if cache else cache_folder() / "traces"
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(trace, encoding="utf-8")
+    except OSError as problem:
+        return f"it could not be saved: {problem}"
+    return f"open {folder / name} in Perfetto"

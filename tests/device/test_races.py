@@ -1,0 +1,179 @@
+"""What the generated programs do not reach: wording, pinned memory, collectives, forgetting and the timeline."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from npu_cts.reference.device import kernels
+from npu_cts.reference.device.checker import MAX_RACES
+from npu_cts.reference.device.collectives import Communicator
+from npu_cts.reference.device.config import NAMED_SCHEDULES
+from npu_cts.reference.device.errors import DeviceError
+from npu_cts.reference.device.host import Event, Host
+from npu_cts.reference.device.spans import Span
+from npu_cts.reference.device.tasks import Kernel, ValueWait, ValueWrite
+
+
+@pytest.fixture
+def bench(bench_with):
+    return bench_with(checked=True)
+
+
+def touch(name, reads=(), writes=()):
+    return Kernel(name, lambda memory: None, reads, writes)
+
+
+def some_bytes(bench, size=16, card=0):
+    return Span(bench.memory.allocate(size, card), size)
+
+
+def findings_at_the_end(bench):
+    bench.host.synchronize_device(0)
+    return bench.findings()
+
+
+@pytest.mark.parametrize("schedule", NAMED_SCHEDULES)
+def test_a_finding_names_the_tasks_streams_lines_and_wait_in_every_order(bench_with, schedule):
+    bench = bench_with(checked=True, schedule=schedule)
+    (a, b), data = bench.streams("a", "b"), some_bytes(bench)
+    bench.host.launch(a, touch("fill", writes=[data]))
+    bench.host.launch(b, touch("sum", reads=[data]))
+    bench.host.synchronize_stream(b)
+
+    line = test_a_finding_names_the_tasks_streams_lines_and_wait_in_every_order.__code__.co_firstlineno + 4
+    assert findings_at_the_end(bench) == [
+        f"race: fill on a of host on card 0 ({__file__}:{line}) writes 16 bytes at {data.address:#x}, and sum on "
+        f"b of host on card 0 ({__file__}:{line + 1}) reads them, in either order. "
+        "Make b of host on card 0 wait for a of host on card 0 before its sum."
+    ]
+
+
+def test_a_race_in_a_loop_is_reported_once_and_many_are_cut_off(bench):
+    (a, b), data = bench.streams("a", "b"), some_bytes(bench)
+    for names in (["again"] * 500, map(str, range(500))):
+        bench.host.launch(a, touch("fill", writes=[data]))
+        for name in names:
+            bench.host.launch(b, touch(name, reads=[data]))
+        found = findings_at_the_end(bench)
+        assert len(found) == (1 if name == "again" else MAX_RACES + 1)
+    assert "more than" in found[-1]
+
+
+def test_a_full_queue_orders_nothing(bench_with):
+    bench = bench_with(checked=True, queue_depth=2)
+    (a, b), data = bench.streams("a", "b"), some_bytes(bench)
+    for task in (touch("fill", writes=[data]), *map(bench.mark, range(5))):
+        bench.host.launch(a, task)
+    bench.host.launch(b, touch("sum", reads=[data]))
+    assert bench.ran
+    assert len(findings_at_the_end(bench)) == 1
+
+
+@pytest.mark.parametrize(("overwritten_first", "races"), [(True, 0), (False, 1)])
+def test_an_allocators_query_permits_reuse_and_stands_in_for_no_wait(bench, overwritten_first, races):
+    (a, b), data = bench.streams("a", "b"), some_bytes(bench)
+    bench.host.launch(a, touch("fill", writes=[data]))
+    bench.host.record(event := Event(housekeeping=True), a)
+    assert bench.host.query_event(event)
+    bench.host.launch(b, touch("another tensor's fill", writes=[data] * overwritten_first))
+    bench.host.launch(b, touch("sum", reads=[data]))
+    assert len(findings_at_the_end(bench)) == races
+
+
+def test_setting_a_flag_that_is_set_orders_nothing_more(bench):
+    (a, b), data, flag = bench.streams("a", "b"), some_bytes(bench), bench.flag()
+    for task in (ValueWrite(flag, 1), touch("fill", writes=[data]), ValueWrite(flag, 1)):
+        bench.host.launch(a, task)
+    for task in (ValueWait(flag, 1), touch("sum", reads=[data])):
+        bench.host.launch(b, task)
+    bench.host.synchronize_stream(a)
+    (finding,) = findings_at_the_end(bench)
+    assert "fill on a" in finding
+
+
+@pytest.mark.parametrize("when", ["pending", "done", "held", "released", "by a task", "beside it"])
+def test_a_pinned_buffer_may_not_be_rewritten_while_its_copy_is_pending(bench, when):
+    (a, b), flag = bench.streams("a", "b"), bench.flag()
+    pinned, on_device = some_bytes(bench, 32, card=None)._replace(size=16), some_bytes(bench)
+
+    def rewrite_if(now, at=0):
+        if when == now:
+            bench.memory.write(pinned.address + at, b"new")
+
+    if when == "by a task":
+        bench.host.launch(a, kernels.fill(pinned, 7))
+    if when in ("held", "released"):
+        bench.host.launch(a, ValueWait(flag, 1))
+    bench.host.launch(a, kernels.copy(on_device.address, pinned))
+    rewrite_if("pending")
+    rewrite_if("beside it", at=16)
+    rewrite_if("held")
+    bench.host.launch(b, ValueWrite(flag, 1))
+    rewrite_if("released")
+    bench.host.synchronize_stream(a)
+    rewrite_if("done")
+
+    found = findings_at_the_end(bench)
+    assert ["rewrote while that was pending" in each for each in found] == [True] * (when in ("pending", "released"))
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_collectives_touch_their_buffers_and_order_the_streams_of_their_ranks(bench, waits):
+    communicator, hosts = Communicator(2), [Host(bench.machine, f"rank {rank}") for rank in range(2)]
+    with ThreadPoolExecutor(2) as threads:
+        members = list(threads.map(lambda rank: communicator.join(hosts[rank], rank, 2), range(2)))
+    there, back, relayed = (bench.upload(torch.ones(4)) for _ in range(3))
+    first, second, relay = hosts[0].create_stream(0), hosts[0].create_stream(0), hosts[1].create_stream(1)
+    hosts[0].launch(first, bench.add(there, 1))
+    hosts[0].launch(first, members[0].send(there, 1))
+    hosts[1].launch(relay, members[1].receive(relayed, 0))
+    hosts[1].launch(relay, members[1].send(relayed, 0))
+    tasks = [members[0].receive(back, 1), bench.add(there, 1)]
+    for task in tasks if waits else reversed(tasks):
+        hosts[0].launch(second, task)
+    hosts[0].synchronize_device(0)
+
+    found = bench.findings()
+    assert len(found) == (0 if waits else 2)
+    assert waits or any("transfer from 0 to 1" in each for each in found)
+
+
+def test_the_past_is_forgotten_but_not_while_a_pending_task_could_race_with_it(bench):
+    (a, b), data = bench.streams("a", "b"), some_bytes(bench, 5000)
+    history = bench.machine.checker._histories[a.track.host]
+
+    def synchronised_writes():
+        for offset in range(data.size):
+            bench.host.launch(a, touch("fill", writes=[Span(data.address + offset, 1)]))
+            bench.host.synchronize_stream(a)
+        return sum(len(each.by_span) for each in history._accesses.values())
+
+    assert synchronised_writes() < 1000
+    bench.host.launch(b, touch("sum", reads=[Span(data.address, 1)]))
+    assert synchronised_writes() == data.size
+    assert len(findings_at_the_end(bench)) == 1
+
+
+def test_the_timeline_has_streams_as_tracks_waits_as_arrows_and_what_is_stuck(bench):
+    (a, b), data = bench.streams("a", "b"), some_bytes(bench)
+    bench.host.record(event := Event(), a)
+    bench.host.launch(a, touch('"fill"', writes=[data]))
+    bench.host.wait_event(b, event)
+    bench.host.launch(b, touch("sum", reads=[data]))
+    bench.host.synchronize_stream(a)
+    bench.host.launch(b, ValueWait(bench.flag(), 1))
+    with pytest.raises(DeviceError):
+        bench.host.synchronize_stream(b)
+
+    events = json.loads(bench.machine.trace())["traceEvents"]
+    tracks = {each["tid"]: each["args"]["name"].split()[0] for each in events if each["name"] == "thread_name"}
+    slices = {
+        (each["tid"], each["ts"]): f"{tracks[each['tid']]} {each['name']}" for each in events if each["ph"] == "X"
+    }
+    ends = [slices[each["tid"], each["ts"]] for each in events if each["ph"] in ("s", "f")]
+    assert ends == ['a "fill"', "host wait", "a event record", "b wait for an event"]
+    *_, raced, stuck = slices.values()
+    assert raced == "b RACE: sum"
+    assert stuck.startswith("b stall: waits for flag")
