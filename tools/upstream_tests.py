@@ -1,0 +1,89 @@
+"""Runs torch_npu's own stream, event, graph and allocator tests, unchanged, under `npu-cts emulate --check`.
+
+    python tools/upstream_tests.py CHECKOUT [FILE…]
+
+CHECKOUT is a clone of Ascend/pytorch on the branch of the installed release. It prints a Markdown table.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from xml.etree import ElementTree
+
+FILES = """
+    npu/test_stream npu/test_ipc_event npu/test_aclgraph_multi_stream npu/test_aclgraph_support_blocking
+    npu/test_aclgraph_update npu/test_aclgraph_update_plan npu/test_compile_aclgraph_update npu/test_npugraph_handler
+    npu/test_graph_tree npu/test_allocator_envs npu/test_custom_segment_size npu/test_expandable_segments
+    npu/test_mempool_destructor npu/test_multi_stream_lazy_reclaim npu/test_no_npu_memory_caching
+    npu/test_per_process_memory_fraction npu/test_pin_memory_withoutsetdevice npu/test_roundup_power2_divisions
+    allocator/test_hostallocator allocator/host/test_expandable_host_allocator
+    allocator/host/test_unexpandable_host_allocator
+""".split()
+COLUMNS = ("passed", "failed", "skipped", "races")
+_SECONDS_PER_TEST = 120
+_LEFT_OUT = "test_d2d_copy3"  # It fills 32 GiB.
+_PLUGIN = """
+import pytest
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    del items[:{finished}]
+"""
+
+
+def run_file(file: Path, scratch: Path) -> Counter[str]:
+    """After a failure torch_npu's queue drops all work, so the remaining tests get a new process."""
+    counts: Counter[str] = Counter()
+    while True:
+        (report := scratch / "report.xml").unlink(missing_ok=True)
+        pytest = [sys.executable, "-m", "pytest", "-x", "-q", "--tb=line", "-p", "no:cacheprovider", str(file)]
+        pytest += [
+            f"--junitxml={report}",
+            f"--timeout={_SECONDS_PER_TEST}",
+            "-k",
+            f"not {_LEFT_OUT}",
+            "-p",
+            "leave_out",
+        ]
+        (scratch / "leave_out.py").write_text(_PLUGIN.format(finished=counts.total() - counts["races"]))
+        search_path = os.pathsep.join(filter(None, [str(scratch), os.environ.get("PYTHONPATH")]))
+        done = subprocess.run(
+            [str(Path(sys.executable).with_name("npu-cts")), "emulate", "--check", "--", *pytest],
+            cwd=scratch,
+            env={**os.environ, "PYTHONPATH": search_path},
+            stdout=sys.stderr,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        print(done.stderr, file=sys.stderr)
+        counts["races"] += done.stderr.count("npu-cts emulate: race: ")
+        if not report.exists():
+            sys.exit(f"{file} crashed, with status {done.returncode}")
+        outcome = ""
+        for case in ElementTree.parse(report).iter("testcase"):
+            endings = {each.tag for each in case}
+            outcome = "failed" if endings & {"failure", "error"} else "skipped" if "skipped" in endings else "passed"
+            counts[outcome] += 1
+            if not case.get("classname"):  # The file itself could not be collected.
+                return counts
+        if outcome != "failed":
+            return counts
+
+
+def main(checkout: Path, names: list[str]) -> None:
+    print(f"| File | {' | '.join(COLUMNS)} |\n|---|{'---:|' * len(COLUMNS)}")
+    total: Counter[str] = Counter()
+    for name in names:
+        with tempfile.TemporaryDirectory() as scratch:
+            total += (counts := run_file(checkout.resolve() / "test" / f"{name}.py", Path(scratch)))
+        print(f"| `{name}` | {' | '.join(str(counts[each]) for each in COLUMNS)} |", flush=True)
+    print(f"| all | {' | '.join(str(total[each]) for each in COLUMNS)} |")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or not Path(sys.argv[1], "test/npu").is_dir():
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]), sys.argv[2:] or FILES)
