@@ -1,4 +1,4 @@
-"""npu_fused_infer_attention_score and its v2, the operators whose lengths a graph can update."""
+"""Attention: npu_fused_infer_attention_score and its v2, whose lengths a graph can update, and torch's own."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from ..device import kernels
 from ..device.attention import Options, attention
 from ..device.memory import TensorView
 from ..device.tasks import Kernel
@@ -69,6 +70,17 @@ def fused_attention(
     else:
         raise RuntimeError(f"{operator.name} expected all tensors to be on the same device")
     return output, query.new_empty(0, dtype=torch.float32)
+
+
+def scaled_dot_product_attention(
+    query: DeviceTensor, key: DeviceTensor, value: DeviceTensor, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    """One kernel, which no update can reach."""
+    output = query.new_empty((*query.shape[:-1], value.shape[-1]))
+    function = torch.nn.functional.scaled_dot_product_attention
+    arguments = _as_views((query, key, value, *args)), _as_views(kwargs), [_as_views(output)]
+    query.backing.core.streams.launch(kernels.operator(function.__name__, function, *arguments), query.backing.device)
+    return output
 
 
 def _as_views(values: Any) -> Any:

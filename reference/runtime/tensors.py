@@ -97,7 +97,8 @@ def _run_operator(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
     # Inside another operator, or in inference mode, torch has not yet broken composite operators up.
     if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result
-    if any(tag in func.tags for tag in _REFUSED_TAGS):
+    # Indexing has a dynamic shape only with a mask, which fails below, on meta tensors.
+    if func is not aten.index.Tensor and any(tag in func.tags for tag in _REFUSED_TAGS):
         raise NotImplementedError(f"the reference runtime does not implement {func}")
     home = _home_of(func, tree_leaves((args, kwargs)))
     meta_args, meta_kwargs = tree_map_only(DeviceTensor, DeviceTensor.as_meta, (args, kwargs))
