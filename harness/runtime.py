@@ -142,6 +142,9 @@ class Runtime(Protocol):
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **keywords: Any
     ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
+    def scaled_dot_product_attention(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """torch.nn.functional's, which torch would take apart before the reference saw it."""
+
     def graphify(
         self,
         model: Model,

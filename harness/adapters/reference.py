@@ -53,6 +53,7 @@ class ReferenceRuntime:
         self.graph_pool_handle = capture.graph_pool_handle
         self.npu_fused_infer_attention_score_v2 = partial(attention.fused_attention, attention.V2, core)
         self.npu_fused_infer_attention_score = partial(attention.fused_attention, attention.V1, core)
+        self.scaled_dot_product_attention = attention.scaled_dot_product_attention
         self.set_allocator_settings = core.set_allocator_settings
         self.to_device = partial(tensors.to_device, core)
         self.empty_cache = core.empty_cache

@@ -161,6 +161,9 @@ class TorchNpuRuntime:
     def update_stream_of(self, graph: Any) -> Any:
         return graph.graph_dispatch_mode.update_stream
 
+    def scaled_dot_product_attention(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
+
     def graphify(
         self,
         model: Model,

@@ -10,6 +10,7 @@ from .doctor import doctor
 from .emulate import emulate
 from .faults import faults
 from .matrix import matrix
+from .model import model
 from .reports import compare, merge, verify
 from .requirements import requirements
 from .run import run
@@ -30,7 +31,8 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[run, emulate, doctor, alloc_conf, requirements, faults, matrix, merge, verify, compare]
+    cls=_Commands,
+    commands=[run, emulate, model, doctor, alloc_conf, requirements, faults, matrix, merge, verify, compare],
 )
 @click.version_option(package_name="npu-cts")
 def main() -> None:

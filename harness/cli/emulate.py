@@ -1,6 +1,5 @@
 """npu-cts emulate."""
 
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -12,10 +11,11 @@ from npu_cts.reference.device.config import MachineConfig
 from ..emulator.run import emulate as run_emulated
 from ..errors import SetupError
 from ..options import parse_schedule
+from .outputs import check_output_file
 from .stack_options import stack_options
 
 _TRACED_TASKS = 200_000
-_TRACE_START = b'{"traceEvents"'
+_TRACE_START = '{"traceEvents"'
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -60,7 +60,7 @@ def emulate(
     if shutil.which(command[0]) is None:
         raise SetupError(f"{command[0]!r} is not a program that can be run")
     if trace:
-        _check_trace_file(trace)
+        check_output_file(trace, "trace", _TRACE_START)
     config = MachineConfig(
         schedule=schedule,
         stall_seconds=stall_after,
@@ -70,13 +70,3 @@ def emulate(
         timeline_tasks=_TRACED_TASKS if trace else 0,
     )
     sys.exit(run_emulated(command, config, check, trace))
-
-
-def _check_trace_file(path: Path) -> None:
-    """`--trace script.py`, with the file forgotten, must not cost the script."""
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise SetupError(f"the trace cannot be written to {path}")
-    if path.is_file():
-        with path.open("rb") as file:
-            if file.read(len(_TRACE_START)) not in (b"", _TRACE_START):
-                raise SetupError(f"{path} is not a trace, and would be overwritten")

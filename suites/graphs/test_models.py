@@ -1,0 +1,60 @@
+"""A whole model, folded to its distinct blocks. `npu-cts model` runs the same bodies on anyone's."""
+
+import functools
+from types import SimpleNamespace
+
+import pytest
+
+from npu_cts.fixtures import SCHEDULES
+from npu_cts.harness.lazy import without_backend_autoload
+
+pytestmark = pytest.mark.npu
+
+
+@functools.cache
+def model(ranks=1):
+    with without_backend_autoload():
+        from npu_cts.harness.models import checks, decode_loop, staged
+        from npu_cts.harness.models.subject import Subject
+        from npu_cts.reference.programs.stages import split
+        from npu_cts.suites.graphs.small_models import exported_decoder
+
+    exported = exported_decoder()
+    pipeline = split(exported.graph, ranks)
+    folded = pipeline.folded
+    assert len(folded.blocks) < len(folded.instances), "nothing was folded"
+    subject = Subject(folded, exported.values([*folded.graph.inputs, *folded.graph.weights]))
+    return SimpleNamespace(subject=subject, stages=pipeline.stages, checks=checks, decoding=decode_loop, staged=staged)
+
+
+@pytest.mark.npu_requirement("model.eager")
+def test_the_folded_model_equals_the_cpu(npu_ranks):
+    npu_ranks(model().checks.eager_against_cpu, model().subject)
+
+
+@pytest.mark.npu_captures
+@pytest.mark.npu_needs("graph-tree")
+@pytest.mark.npu_requirement("model.replay", "tree.equals-eager")
+def test_the_folded_model_as_one_graph(npu_ranks):
+    npu_ranks(model().checks.as_one_graph, model().subject)
+
+
+@pytest.mark.npu_captures
+@pytest.mark.npu_requirement("model.replay")
+def test_the_folded_model_as_a_graph_per_block_in_one_pool(npu_ranks):
+    npu_ranks(model().checks.as_a_graph_per_block, model().subject)
+
+
+@pytest.mark.npu_captures
+@pytest.mark.npu_needs("graph-tree", "update-plan", "value-wait")
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.npu_requirement("model.decode", "tree.equals-eager")
+def test_the_folded_model_decodes_with_growing_lengths(npu_ranks, schedule):
+    npu_ranks(model().decoding.decode_loop, model().subject, schedule=schedule)
+
+
+@pytest.mark.parametrize(("ranks", "micro_batches"), [(2, 1), (2, 4)])
+@pytest.mark.npu_requirement("model.stages")
+def test_the_staged_model_equals_one_device(npu_ranks, ranks, micro_batches):
+    its = model(ranks)
+    npu_ranks(its.staged.across_stages, its.subject, its.stages, micro_batches, ranks=ranks)
