@@ -58,6 +58,9 @@ def assert_close(
     __tracebackhide__ = True
     tolerance = tolerance or _tolerance_of(actual)
     got, wanted = _on_host(actual, expected, what)
+    if got.dtype == wanted.dtype and (got == wanted).all():  # As after most replays. The rest is slow on logits.
+        tally.add({tolerance: (1, 0.0)})
+        return
     wrong = ~_within(got, wanted, tolerance)
     error = (got.double() - wanted.double()).abs().nan_to_num(torch.inf, torch.inf).where(got != wanted, 0)
     tally.add({tolerance: (1, float(error.max()))})

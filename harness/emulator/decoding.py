@@ -60,6 +60,7 @@ def _tensors(blob: bytes) -> list[object]:
     return members
 
 
+@functools.lru_cache(maxsize=4096)
 def _scalar(blob: bytes) -> object:
     dtype = _dtype(Payload(blob).word())
     if dtype in _SCALAR_FORMATS:

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,28 +22,51 @@ from .wire import Payload
 _OWN_MODULES = (operators, random_numbers, flash_attention)
 
 
+class _Roles(NamedTuple):
+    """What each parameter of an operator is for, by name."""
+
+    positional: list[str]
+    keywords: list[str]
+    outputs: list[str]
+    updated: list[str]
+
+
+@functools.cache
+def _roles_in(operator: str) -> _Roles:
+    names = [each.name for each in parameters_of(OPERATORS[operator].parameters) if not each.name.startswith("_")]
+    outputs = [each for each in names if each.partition("_")[0] == "out"]
+    return _Roles(
+        [each for each in names if each not in outputs and not each.endswith("=")],
+        [each for each in names if each.endswith("=")],
+        outputs or ["self"],
+        [each for each in names if each.startswith("updated_")],
+    )
+
+
 def kernel_for(name: str, packed: bytes, result_shapes: dict[int, torch.Size]) -> Kernel:
     """An operator that is sized by its data leaves its shape in `result_shapes`, under its output's address."""
-    payload, given = Payload(packed), dict[str, Any]()
+    payload, given = Payload(packed), {}
     for parameter in parameters_of(OPERATORS[name].parameters):
-        if parameter.name.startswith("_"):
+        if parameter.name[0] == "_":
             skip(parameter.kind, payload)
         else:
             given[parameter.name] = decode(parameter.kind, payload)
     if name in UPDATABLE_OPERATORS:
         return _attention(**given)
 
-    outputs = [given.pop(each) for each in list(given) if each.partition("_")[0] == "out"] or [given["self"]]
+    roles = _roles_in(name)
+    outputs = [given[each] for each in roles.outputs]
     outputs = outputs[0] if isinstance(outputs[0], list) else outputs
-    args = [value for each, value in given.items() if not each.endswith("=")]
-    kwargs = {each.removesuffix("="): value for each, value in given.items() if each.endswith("=")}
+    args = [given[each] for each in roles.positional]
+    kwargs = {each[:-1]: given[each] for each in roles.keywords}
     function, wants_like = function_named(OPERATORS[name].function)
     if name in SIZED_BY_DATA:
         return _sized_by_data(name, function, args, outputs[0], result_shapes)
     if wants_like:
         kwargs["like"] = torch.empty(outputs[0].shape, dtype=outputs[0].dtype, device="meta")
     kernel = kernels.operator(name, function, args, kwargs, outputs)
-    kernel.writes += tuple(view.span for each, view in given.items() if each.startswith("updated_") and view)
+    for each in roles.updated:
+        kernel.writes += (given[each].span,) if given[each] else ()
     return kernel
 
 

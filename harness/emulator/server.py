@@ -26,6 +26,8 @@ from .dispatch import answer
 from .wire import ABSENT, Payload, Wire
 
 _CREDENTIALS = struct.Struct("iII")
+# More than a full queue holds. With Python's 700, the collector walks each queued task several times.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class MachineServer:
@@ -81,6 +83,7 @@ def main(control: Channel) -> None:
     # One thread gives the same sums on every machine, and leaves the other cores to the ranks.
     torch.set_num_threads(1)
     gc.freeze()  # Or every full collection would walk all of torch.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     servers: dict[str, MachineServer] = {}
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

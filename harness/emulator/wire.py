@@ -15,6 +15,7 @@ BATCH = ABSENT - 1
 STREAM_IS_FULL = 1
 _DONE, _WRITE, _READ = range(3)
 _MAX_TEXT_BYTES = 4000
+_WORD = struct.Struct("Q")
 _HEADER = struct.Struct("QQ")
 _REPLY = struct.Struct("QQQ")
 
@@ -38,7 +39,8 @@ class Payload:
         return float(struct.unpack("d", self.take(8))[0])
 
     def blob(self) -> bytes | None:
-        size = self.word()
+        (size,) = _WORD.unpack_from(self._data, self._at)
+        self._at += _WORD.size
         return None if size == ABSENT else self.take(size)
 
     def text(self) -> str | None:

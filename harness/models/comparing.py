@@ -27,7 +27,7 @@ def compare(blocks: Sequence[Block], actual: Run, expected: Run, fraction: float
             continue
         label = f"{what}: {block.name} is the first block that diverges. Its tensor {name}"
         assert_close(got, wanted, _tolerance(wanted, fraction), label)
-        if wanted.is_floating_point():
+        if wanted.is_floating_point() and not torch.equal(got, wanted):
             worst = max(worst, float((got - wanted).nan_to_num(0).abs().max()) / _largest(wanted))
     return worst
 
@@ -35,7 +35,7 @@ def compare(blocks: Sequence[Block], actual: Run, expected: Run, fraction: float
 def require_difference(first: Run, second: Run, fraction: float, what: str) -> None:
     """A control: some tensor differs so much that `compare` could not take one run for the other."""
     __tracebackhide__ = True
-    for name in first:
+    for name in (each for each in first if first[each].numel()):
         try:
             return assert_differs(first[name], second[name], _tolerance(first[name].cpu(), fraction))
         except AssertionError:
@@ -44,7 +44,9 @@ def require_difference(first: Run, second: Run, fraction: float, what: str) -> N
 
 
 def _largest(tensor: torch.Tensor) -> float:
-    return float(tensor.nan_to_num(0, 0, 0).abs().max()) or 1.0
+    """Of its finite elements."""
+    ends = [abs(float(each)) for each in tensor.aminmax()]
+    return (max(ends) or 1.0) if all(map(math.isfinite, ends)) else _largest(tensor.nan_to_num(0, 0, 0))
 
 
 def _tolerance(tensor: torch.Tensor, fraction: float) -> Tolerance:

@@ -39,6 +39,9 @@ def self_attentions(graph: Graph) -> dict[str, tuple[int, ...]]:
 class _Decoder:
     def __init__(self, npu: Runtime, model: Loaded, shapes: dict[str, tuple[int, ...]]) -> None:
         self._npu, self._model = npu, model
+        # The head is often most of a folded model's work. It has no lengths, and the other checks replay it.
+        last = max(at for at, block in enumerate(model.blocks) for node in block.nodes if node.name in shapes)
+        self._blocks = model.blocks[: last + 1]
         self.sequences = {name: batch * tokens for name, (batch, _, tokens, _) in shapes.items()}
         self._starts = 1 + torch.arange(max(self.sequences.values())) % _LONGEST_START
         generator, self._prefilled = torch.Generator().manual_seed(0), {}
@@ -72,7 +75,7 @@ class _Decoder:
             )
             return attended[node.name]
 
-        return self._model.run(given, perform=perform) | attended
+        return self._model.run(given, self._blocks, perform) | attended
 
     def _attend(
         self,

@@ -34,7 +34,8 @@ def across_stages(npu: Runtime, subject: Subject, stages: Sequence[Stage], micro
         for name in outgoing:
             group.send((known | actual[-1])[name].contiguous(), rank + 1)
 
-    expected = [model.run(given) for given in inputs]
+    so_far = [block for stage in stages[: rank + 1] for block in stage.blocks]
+    expected = [model.run(given, so_far) for given in inputs]
     if micro_batches > 1:
         require_difference(expected[0], expected[1], SAME_KERNELS, "two micro-batches")
     return max(

@@ -64,7 +64,7 @@ def _views_in(values: Sequence[Any]) -> Iterator[TensorView]:
     for value in values:
         if isinstance(value, TensorView):
             yield value
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             yield from _views_in(value)
 
 

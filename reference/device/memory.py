@@ -1,6 +1,7 @@
 """Device and pinned memory: one sparse file, which other processes can map too."""
 
 import bisect
+import contextlib
 import ctypes
 import gc
 import mmap
@@ -181,7 +182,7 @@ class Memory:
             if len(self._tensors) >= _KEPT_TENSORS:
                 self._tensors.clear()
             # One made in inference mode could not be written outside it.
-            with torch.inference_mode(False):
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
                 tensor = self._tensors[view] = self._new_tensor(view)
         return tensor
 

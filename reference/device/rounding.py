@@ -1,5 +1,7 @@
 """A card does not round as the CPU does. Perturbing results shows which cases would mind."""
 
+import functools
+
 import torch
 
 _EXACT_FUNCTIONS = frozenset(
@@ -13,6 +15,7 @@ _EXACT_FUNCTIONS = frozenset(
 """These only move or pick values, and random operators give the same bits for the same seed."""
 
 
+@functools.cache
 def rounds(function_name: str) -> bool:
     return function_name.partition(".")[0].strip("_") not in _EXACT_FUNCTIONS
 

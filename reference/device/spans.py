@@ -30,18 +30,25 @@ class Span(NamedTuple):
 
 
 def strided_span(address: int, item_bytes: int, shape: Iterable[int], strides: Iterable[int]) -> Span:
+    return Span(address, *_size_and_steps(item_bytes, tuple(shape), tuple(strides)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _size_and_steps(
+    item_bytes: int, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[int, tuple[tuple[int, int], ...]]:
     run = size = item_bytes
     outer: list[tuple[int, int]] = []
     for stride, count in sorted(zip(strides, shape, strict=True)):
         if count == 0:
-            return Span(address, 0)
+            return 0, ()
         reach = (count - 1) * stride * item_bytes
         size += reach
         if not outer and stride * item_bytes <= run:
             run += reach
         elif reach:
             outer.append((count, stride * item_bytes))
-    return Span(address, size, (*reversed(outer), (run, 1)) if outer else ())
+    return size, (*reversed(outer), (run, 1)) if outer else ()
 
 
 @functools.lru_cache(maxsize=4096)
