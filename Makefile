@@ -23,6 +23,8 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/workers.py
+	$(BIN)/python benchmarks/emulation.py
+	$(BIN)/python benchmarks/models.py
 
 setup: $(READY)
 

@@ -1,0 +1,116 @@
+"""What an emulated operator costs beside the CPU's, what the race checker adds, and how both grow with the tasks."""
+
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import psutil
+
+from npu_cts.harness.lazy import torch
+from npu_cts.harness.session import Session
+from npu_cts.harness.targets import Target
+from npu_cts.harness.workers.runner import Runner
+from npu_cts.reference.device.config import MachineConfig
+
+ROUNDS, OPERATORS = 5, 20_000
+FEW_TASKS, MANY_TASKS = 20_000, 1_000_000
+TASKS_PER_STEP, STEPS_PER_WAIT = 10, 100
+SECONDS = 1800
+
+
+def seconds_per_addition(npu: Any, device: str, rows: int) -> float:
+    """Each addition reads the next row. With one row every task is like the last, which the server makes use of."""
+    operands = torch.ones(rows, 16).to(device).unbind()
+    for count in (100, OPERATORS):
+        began = time.perf_counter()
+        for index in range(count):
+            total = operands[index % rows] + operands[0]
+        assert total.cpu().tolist() == [2.0] * 16
+    return (time.perf_counter() - began) / OPERATORS
+
+
+class Pipeline:
+    """Two streams that take turns on ever new bytes, with new events, and a replay. A step is ten tasks."""
+
+    def __init__(self, npu: Any) -> None:
+        self._npu, self._side, self._graph, self._steps = npu, npu.Stream(), npu.NPUGraph(), 0
+        self._cells, self._replays = (torch.zeros(size).to("npu") for size in (MANY_TASKS, 1))
+        with npu.graph(self._graph):
+            self._replays.add_(1)
+
+    def run(self, tasks: int, synchronised: bool) -> float:
+        npu, began = self._npu, time.perf_counter()
+        for _ in range(tasks // TASKS_PER_STEP):
+            cell = self._cells[self._steps].add_(1)
+            self._side.wait_stream(npu.current_stream())
+            with npu.stream(self._side):
+                cell.mul_(2).neg_()
+            npu.current_stream().wait_stream(self._side)
+            self._graph.replay()
+            self._steps += 1
+            if synchronised and self._steps % STEPS_PER_WAIT == 0:
+                npu.synchronize()
+        assert (self._cells[self._steps - 1].item(), self._replays.item()) == (-2, self._steps)
+        return time.perf_counter() - began
+
+    def memory(self) -> float:
+        return own_mebibytes(psutil.Process())
+
+
+def own_mebibytes(process: psutil.Process) -> float:
+    """Without mapped files, which are libraries and the cards' memory."""
+    memory = process.memory_info()
+    return float(memory.rss - memory.shared) / 2**20
+
+
+def by_turns(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """So that a change in the machine's speed falls on all."""
+    results = [[measure() for measure in contenders.values()] for _ in range(rounds)]
+    return dict(zip(contenders, map(statistics.median, zip(*results, strict=True)), strict=True))
+
+
+def small_operators(fresh: Runner, rows: int, title: str) -> None:
+    def addition(device: str, races: str | None = None) -> Callable[[], float]:
+        return lambda: fresh(seconds_per_addition, device, rows, races=races)[0].value
+
+    contenders = {"cpu": addition("cpu"), "emulated": addition("npu"), "checked": addition("npu", "fail")}
+    cpu, emulated, checked = (each * 1e6 for each in by_turns(contenders, ROUNDS).values())
+    print(f"{title}: CPU {cpu:.1f} us, emulated {emulated:.1f} us ({emulated / cpu:.1f} times), ", end="")
+    print(f"checked {checked:.1f} us ({checked / emulated:.2f} times that)", flush=True)
+
+
+def growth(fresh: Runner) -> None:
+    def run(tasks: int) -> float:
+        with fresh.remote(Pipeline, races="fail", timeout=SECONDS) as pipeline:
+            return float(pipeline.call("run", tasks, False)[0].value)
+
+    few, many = by_turns({"few": lambda: run(FEW_TASKS), "many": lambda: run(10 * FEW_TASKS)}, 3).values()
+    print(f"checked, with no wait until the end: {FEW_TASKS:,} tasks {few:.2f} s, ", end="")
+    print(f"ten times as many {many:.2f} s ({many / few:.1f} times)", flush=True)
+
+
+def memory(fresh: Runner) -> None:
+    (server,) = [each for each in psutil.Process().children() if "emulator.server" in " ".join(each.cmdline())]
+    with fresh.remote(Pipeline, races="fail", timeout=SECONDS) as pipeline:
+        for tenth in range(1, 11):
+            pipeline.call("run", MANY_TASKS // 10, True)
+            if tenth in (1, 5, 10):
+                print(f"checked, after {tenth * MANY_TASKS // 10:>9,} synchronised tasks: ", end="")
+                print(f"server {own_mebibytes(server):.1f} MiB, program {pipeline.call('memory')[0].value:.1f} MiB")
+
+
+def main() -> None:
+    session = Session(Target.EMULATED, "fork", MachineConfig(), None)
+    with closing(session.pool):
+        fresh = session.started.fresh
+        # First, so that no earlier peak can hide growth.
+        memory(fresh)
+        small_operators(fresh, 1, "an addition, repeated")
+        small_operators(fresh, OPERATORS, "an addition, each of other memory")
+        growth(fresh)
+
+
+if __name__ == "__main__":
+    main()
