@@ -114,6 +114,7 @@ def run_check(check: Check, started: Started) -> Result:
     absent = [FEATURES[each] for each in check.needs if each not in started.stack.features]
     if reason := check.obstacle or (absent and f"{started.stack.name} lacks {' and '.join(absent)}"):
         return Result(check.name, "skipped", str(reason))
+    started.ranks.runs_our_bodies = True
     began = time.monotonic()
     try:
         with _quiet():

@@ -95,7 +95,9 @@ class Run:
             pytest.fail(f"unknown features {unknown}: there are {sorted(FEATURES)}", pytrace=False)
         started = self.start(item.session)
         stack = started.stack
-        started.ranks.checks_races = started.fresh.checks_races = bool(case_id(item) or item.config.option.npu_check)
+        for runner in (started.ranks, started.fresh):
+            runner.runs_our_bodies = case_id(item) is not None
+            runner.checks_races = runner.runs_our_bodies or bool(item.config.option.npu_check)
         if absent := [FEATURES.get(n, n) for n in needs_of(item) if n not in stack.features | stack.allocator_keys]:
             # Reported at the case's line, and not at this one.
             raise pytest.skip.Exception(f"{stack.name} lacks {' and '.join(absent)}", _use_item_location=True)

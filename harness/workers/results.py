@@ -57,7 +57,11 @@ class RankResult:
 
 
 def judge(
-    done: Round, findings: Sequence[Finding], reports_races: bool, trace: Callable[[], str | None]
+    done: Round,
+    findings: Sequence[Finding],
+    reports_races: bool,
+    is_excused: Callable[[str], bool],
+    trace: Callable[[], str | None],
 ) -> list[RankResult]:
     """Raises if any rank failed, whatever the others did. Otherwise it skips if any rank skipped."""
     __tracebackhide__ = True
@@ -68,7 +72,8 @@ def judge(
     raised = [each for each in outcomes if each.ending is Ending.RAISED]
     findings = [*findings, *(finding for each in outcomes for finding in each.findings)]
     races = [each.text for each in findings if each.kind == "race"] if reports_races else None
-    found = [f"the device model found a {each}" for each in findings if not (reports_races and each.kind == "race")]
+    failing = [each for each in findings if each.kind != "race" or not (reports_races or is_excused(each.text))]
+    found = [f"the device model found a {each}" for each in failing]
     if done.losses or raised or found:
         # A crash comes first, as it makes other ranks raise. Then the lowest rank, so that the choice is stable.
         if done.losses or not raised:

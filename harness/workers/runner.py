@@ -13,6 +13,7 @@ import pytest
 from npu_cts.reference.device.config import NAMED_SCHEDULES, MachineConfig
 
 from ..errors import OuterTimeout, RankFailure
+from ..known_races import is_on_generator_state
 from . import calls, pickling, rewritten
 from .messages import Job
 from .pool import Crew, Needs, Pool, environment_with
@@ -36,11 +37,21 @@ def _outer_limit(describe: Callable[[], str]) -> Iterator[None]:
 class _Shift:
     """One case's use of a crew. After a failure the crew is gone, so the next case gets clean processes."""
 
-    def __init__(self, pool: Pool, crew: Crew, fresh: bool, logs: bool, timeout: float, reports_races: bool) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        crew: Crew,
+        fresh: bool,
+        logs: bool,
+        timeout: float,
+        reports_races: bool,
+        is_excused: Callable[[str], bool],
+    ) -> None:
         self.is_open = True
         self._pool, self._crew = pool, crew
         self._fresh, self._logs, self._timeout = fresh, logs, timeout
         self._reports_races = reports_races and pool.has_device_model
+        self._is_excused = is_excused
         crew.cases[os.environ.get("PYTEST_CURRENT_TEST", "a case").rpartition(" (")[0]] = None
 
     def run(self, call: bytes, module: str | None, last: bool) -> list[RankResult]:
@@ -52,7 +63,7 @@ class _Shift:
             with _outer_limit(self._crew.team.stacks):
                 done = self._crew.team.run(job, self._timeout)
             findings = self._pool.take_findings(self._crew)
-            results = judge(done, findings, self._reports_races, lambda: self._pool.trace(self._crew))
+            results = judge(done, findings, self._reports_races, self._is_excused, lambda: self._pool.trace(self._crew))
             if last and self._fresh and (losses := self._crew.team.retire()):
                 raise RankFailure("\n\n".join(losses))
         except BaseException:
@@ -103,6 +114,7 @@ class Runner:
         self._shifts: list[_Shift] = []
         self.checks_races = False
         """For calls that do not say."""
+        self.runs_our_bodies = False
 
     def __repr__(self) -> str:
         return "npu_fresh" if self._fresh else "npu_ranks"
@@ -155,8 +167,11 @@ class Runner:
         with _outer_limit(lambda: "while waiting for cards or for workers"):
             crew = self._pool.take(Needs(ranks, cards, environment, Path.cwd(), machine), reuse=not self._fresh)
         self._shifts = [shift for shift in self._shifts if shift.is_open]
-        self._shifts.append(_Shift(self._pool, crew, self._fresh, logs, timeout, races == "report"))
+        self._shifts.append(_Shift(self._pool, crew, self._fresh, logs, timeout, races == "report", self._is_excused))
         return self._shifts[-1]
+
+    def _is_excused(self, race: str) -> bool:
+        return self.runs_our_bodies and is_on_generator_state(race)
 
 
 def _check_options(ranks: int, cards: int, env: Mapping[str, object], schedule: object, timeout: float) -> None:

@@ -69,6 +69,21 @@ def test_replays_follow_the_seed_as_eager_execution_does(npu_ranks, first_seed):
     npu_ranks(body)
 
 
+@pytest.mark.npu_requirement("graph.seed-is-ordered")
+def test_nothing_that_a_capture_queued_can_overwrite_a_replays_seed(npu_ranks):
+    def body(npu):
+        npu.manual_seed(1)
+        tensors, graph = capture_draws(npu)
+        npu.manual_seed(2)
+        replayed = after(graph.replay, tensors)
+        npu.manual_seed(2)
+        for got, expected in zip(replayed, after(lambda: draw(tensors), tensors), strict=True):
+            assert_close(got, expected, EXACT)
+
+    (result,) = npu_ranks(body, races="report")
+    assert not result.races, f"the replay is in a race: {result.races[0]}"
+
+
 @pytest.mark.npu_requirement("graph.refused-while-capturing")
 def test_a_capture_refuses_a_new_seed_and_a_replay(npu_ranks):
     def body(npu):

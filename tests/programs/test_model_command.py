@@ -1,6 +1,7 @@
 """`npu-cts model`, and that its checks can fail."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -103,12 +104,18 @@ def test_what_cannot_be_checked_gives_status_2_and_the_cause(project, arguments,
     assert "Traceback" not in finished.output
 
 
-def test_the_seeded_faults_are_caught_on_the_folded_model(project):
-    finished = project.run("npu-cts", "faults", "stale-lengths", "skipped-input-copy", "npu-skipped-input-copy")
-    _, stale, *skipped = finished.output.split("caught: ")
-    assert finished.status == 0, finished
-    assert "test_models.py::test_the_folded_model_decodes_with_growing_lengths" in stale
-    assert ["test_models.py::test_the_folded_model_as_one_graph" in each for each in skipped] == [True, True]
+@pytest.mark.parametrize(
+    ("fault", "case", "symptom"),
+    [
+        ("stale-lengths", "decodes and awaited", r"the decode loop against eager, step \d: layers.0 is the first"),
+        ("skipped-input-copy", "as_one_graph", r"one graph against eager, step \d: prologue is the first"),
+        ("npu-skipped-input-copy", "as_one_graph", r"one graph against eager, step \d: prologue is the first"),
+    ],
+)
+def test_the_seeded_faults_are_caught_on_the_folded_model(project, fault, case, symptom):
+    finished = project.run("npu-cts", "run", "graphs/test_models.py", "-k", case, f"--npu-fault={fault}")
+    assert finished.status == 1, finished
+    assert re.search(symptom, finished.output)
 
 
 def small_subject():
