@@ -11,8 +11,8 @@ conformance: $(READY)
 
 test: lint
 	$(BIN)/pytest tests -m "not deferring_wheel" -n 2 --dist loadfile
-	$(BIN)/pytest -m npu --npu-target reference
-	$(BIN)/pytest -m npu
+	$(BIN)/pytest -m npu --npu-target reference -n 2
+	$(BIN)/pytest -m npu -n 2
 
 lint: $(READY)
 	$(BIN)/ruff check .
