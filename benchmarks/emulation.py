@@ -14,7 +14,9 @@ from npu_cts.harness.targets import Target
 from npu_cts.harness.workers.runner import Runner
 from npu_cts.reference.device.config import MachineConfig
 
-ROUNDS, OPERATORS = 5, 20_000
+ROUNDS, ROWS = 7, 20_000
+# About a second of each. A shorter turn on the CPU would catch the machine in one fast or slow moment.
+ADDITIONS = {"cpu": 500_000, "npu": 20_000}
 FEW_TASKS, MANY_TASKS = 20_000, 1_000_000
 TASKS_PER_STEP, STEPS_PER_WAIT = 10, 100
 SECONDS = 1800
@@ -23,12 +25,12 @@ SECONDS = 1800
 def seconds_per_addition(npu: Any, device: str, rows: int) -> float:
     """Each addition reads the next row. With one row every task is like the last, which the server makes use of."""
     operands = torch.ones(rows, 16).to(device).unbind()
-    for count in (100, OPERATORS):
+    for count in (100, ADDITIONS[device]):
         began = time.perf_counter()
         for index in range(count):
             total = operands[index % rows] + operands[0]
         assert total.cpu().tolist() == [2.0] * 16
-    return (time.perf_counter() - began) / OPERATORS
+    return (time.perf_counter() - began) / count
 
 
 class Pipeline:
@@ -108,7 +110,7 @@ def main() -> None:
         # First, so that no earlier peak can hide growth.
         memory(fresh)
         small_operators(fresh, 1, "an addition, repeated")
-        small_operators(fresh, OPERATORS, "an addition, each of other memory")
+        small_operators(fresh, ROWS, "an addition, each of other memory")
         growth(fresh)
 
 
