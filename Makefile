@@ -9,9 +9,9 @@ READY := $(VENV)/.ready
 conformance: $(READY)
 	$(BIN)/pytest -m npu $(ARGS)
 
+# tests/reports/test_shards.py runs the suites on the reference.
 test: lint
 	$(BIN)/pytest tests -m "not deferring_wheel" -n 2 --dist loadfile
-	$(BIN)/pytest -m npu --npu-target reference -n 2
 	$(BIN)/pytest -m npu -n 2
 
 lint: $(READY)
