@@ -20,6 +20,7 @@ from npu_cts.reference.programs.graph import ModelError
 from ..errors import SetupError
 from ..session import Started
 from ..stack import FEATURES
+from ..workers.race_policy import FOR_OUR_BODIES
 from . import checks
 from .decode_loop import decode_loop, self_attentions
 from .preparing import Exported
@@ -114,11 +115,11 @@ def run_check(check: Check, started: Started) -> Result:
     absent = [FEATURES[each] for each in check.needs if each not in started.stack.features]
     if reason := check.obstacle or (absent and f"{started.stack.name} lacks {' and '.join(absent)}"):
         return Result(check.name, "skipped", str(reason))
-    started.ranks.runs_our_bodies = True
+    started.ranks.race_policy = FOR_OUR_BODIES
     began = time.monotonic()
     try:
         with _quiet():
-            ranks = started.ranks(check.body, *check.args, ranks=check.ranks, timeout=_SECONDS_PER_CHECK, races="fail")
+            ranks = started.ranks(check.body, *check.args, ranks=check.ranks, timeout=_SECONDS_PER_CHECK)
     except SetupError:
         raise
     except Exception as error:

@@ -20,6 +20,7 @@ from ..gate import GateError
 from ..session import Session, Started
 from ..stack import FEATURES, Stack
 from ..targets import Target
+from ..workers.race_policy import FOR_OUR_BODIES, RacePolicy
 from . import effort, reproduce
 from .cases import COLLECTED, case_id, marked, needs_of, uses_workers
 from .expecting import Expecting
@@ -95,9 +96,8 @@ class Run:
             pytest.fail(f"unknown features {unknown}: there are {sorted(FEATURES)}", pytrace=False)
         started = self.start(item.session)
         stack = started.stack
-        for runner in (started.ranks, started.fresh):
-            runner.runs_our_bodies = case_id(item) is not None
-            runner.checks_races = runner.runs_our_bodies or bool(item.config.option.npu_check)
+        policy = RacePolicy(looks=bool(item.config.option.npu_check)) if case_id(item) is None else FOR_OUR_BODIES
+        started.ranks.race_policy = started.fresh.race_policy = policy
         if absent := [FEATURES.get(n, n) for n in needs_of(item) if n not in stack.features | stack.allocator_keys]:
             # Reported at the case's line, and not at this one.
             raise pytest.skip.Exception(f"{stack.name} lacks {' and '.join(absent)}", _use_item_location=True)

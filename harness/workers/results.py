@@ -15,6 +15,7 @@ from ..logs import GRAPH_LOGGER, Log
 from ..numerics import tally
 from . import pickling
 from .messages import Ending, Outcome, Records
+from .race_policy import RacePolicy
 from .team import Round
 
 _ECHOED_CHARACTERS = 10_000
@@ -57,11 +58,7 @@ class RankResult:
 
 
 def judge(
-    done: Round,
-    findings: Sequence[Finding],
-    reports_races: bool,
-    is_excused: Callable[[str], bool],
-    trace: Callable[[], str | None],
+    done: Round, findings: Sequence[Finding], policy: RacePolicy, trace: Callable[[], str | None]
 ) -> list[RankResult]:
     """Raises if any rank failed, whatever the others did. Otherwise it skips if any rank skipped."""
     __tracebackhide__ = True
@@ -71,9 +68,8 @@ def judge(
         tally.add(each.comparisons)
     raised = [each for each in outcomes if each.ending is Ending.RAISED]
     findings = [*findings, *(finding for each in outcomes for finding in each.findings)]
-    races = [each.text for each in findings if each.kind == "race"] if reports_races else None
-    failing = [each for each in findings if each.kind != "race" or not (reports_races or is_excused(each.text))]
-    found = [f"the device model found a {each}" for each in failing]
+    races = [each.text for each in findings if each.kind == "race"] if policy.reports else None
+    found = [f"the device model found a {each}" for each in findings if policy.fails_on(each)]
     if done.losses or raised or found:
         # A crash comes first, as it makes other ranks raise. Then the lowest rank, so that the choice is stable.
         if done.losses or not raised:

@@ -13,10 +13,10 @@ import pytest
 from npu_cts.reference.device.config import NAMED_SCHEDULES, MachineConfig
 
 from ..errors import OuterTimeout, RankFailure
-from ..known_races import is_on_generator_state
 from . import calls, pickling, rewritten
 from .messages import Job
 from .pool import Crew, Needs, Pool, environment_with
+from .race_policy import RacePolicy
 from .results import RankResult, judge
 
 DEFAULT_TIMEOUT = 120.0
@@ -37,21 +37,10 @@ def _outer_limit(describe: Callable[[], str]) -> Iterator[None]:
 class _Shift:
     """One case's use of a crew. After a failure the crew is gone, so the next case gets clean processes."""
 
-    def __init__(
-        self,
-        pool: Pool,
-        crew: Crew,
-        fresh: bool,
-        logs: bool,
-        timeout: float,
-        reports_races: bool,
-        is_excused: Callable[[str], bool],
-    ) -> None:
+    def __init__(self, pool: Pool, crew: Crew, fresh: bool, logs: bool, timeout: float, races: RacePolicy) -> None:
         self.is_open = True
         self._pool, self._crew = pool, crew
-        self._fresh, self._logs, self._timeout = fresh, logs, timeout
-        self._reports_races = reports_races and pool.has_device_model
-        self._is_excused = is_excused
+        self._fresh, self._logs, self._timeout, self._races = fresh, logs, timeout, races
         crew.cases[os.environ.get("PYTEST_CURRENT_TEST", "a case").rpartition(" (")[0]] = None
 
     def run(self, call: bytes, module: str | None, last: bool) -> list[RankResult]:
@@ -63,7 +52,7 @@ class _Shift:
             with _outer_limit(self._crew.team.stacks):
                 done = self._crew.team.run(job, self._timeout)
             findings = self._pool.take_findings(self._crew)
-            results = judge(done, findings, self._reports_races, self._is_excused, lambda: self._pool.trace(self._crew))
+            results = judge(done, findings, self._races, lambda: self._pool.trace(self._crew))
             if last and self._fresh and (losses := self._crew.team.retire()):
                 raise RankFailure("\n\n".join(losses))
         except BaseException:
@@ -112,9 +101,8 @@ class Runner:
     def __init__(self, pool: Pool, machine: MachineConfig, cards: int, fresh: bool) -> None:
         self._pool, self._machine, self._cards, self._fresh = pool, machine, cards, fresh
         self._shifts: list[_Shift] = []
-        self.checks_races = False
+        self.race_policy = RacePolicy()
         """For calls that do not say."""
-        self.runs_our_bodies = False
 
     def __repr__(self) -> str:
         return "npu_fresh" if self._fresh else "npu_ranks"
@@ -153,25 +141,21 @@ class Runner:
         __tracebackhide__ = True
         cards = ranks if cards is None else cards
         _check_options(ranks, cards, env or {}, schedule, timeout)
-        if races not in (None, "fail", "report"):
-            raise ValueError(f"races must be 'fail' or 'report', not {races!r}")
+        policy = self.race_policy.for_call(races, self._pool.has_device_model)
         if cards > self._cards:
             pytest.skip(f"needs {cards} cards, and this run has {self._cards}")
         # Either variable would make torch ignore the request for logs.
         environment = environment_with({**(_LOG_VARIABLES if logs else {}), **(env or {})})
         machine = self._machine if schedule is None else replace(self._machine, schedule=schedule)
-        machine = replace(machine, checked=self.checks_races or races is not None)
+        machine = replace(machine, checked=policy.looks)
         if self._pool.fault is not None:
             machine = replace(machine, **_PATIENCE_WITH_FAULT)  # type: ignore[arg-type]
             timeout = min(timeout, _TIMEOUT_WITH_FAULT)
         with _outer_limit(lambda: "while waiting for cards or for workers"):
             crew = self._pool.take(Needs(ranks, cards, environment, Path.cwd(), machine), reuse=not self._fresh)
         self._shifts = [shift for shift in self._shifts if shift.is_open]
-        self._shifts.append(_Shift(self._pool, crew, self._fresh, logs, timeout, races == "report", self._is_excused))
+        self._shifts.append(_Shift(self._pool, crew, self._fresh, logs, timeout, policy))
         return self._shifts[-1]
-
-    def _is_excused(self, race: str) -> bool:
-        return self.runs_our_bodies and is_on_generator_state(race)
 
 
 def _check_options(ranks: int, cards: int, env: Mapping[str, object], schedule: object, timeout: float) -> None:
