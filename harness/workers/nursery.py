@@ -91,6 +91,7 @@ class Nursery:
 
 
 def _preload(target: Target) -> None:
+    gc.disable()  # Imports leave little garbage, and looking for it is about a fifth of their time.
     with without_backend_autoload():
         module_for(target).preload()
     # Test modules import these.
@@ -103,6 +104,7 @@ def _preload(target: Target) -> None:
     # A collection would otherwise copy nearly every page of a worker, and torch_npu runs one at exit.
     gc.collect()
     gc.freeze()
+    gc.enable()
 
 
 def main(control: Channel, target: Target, preload: bool) -> None:
