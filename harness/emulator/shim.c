@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -253,6 +254,9 @@ static void forget_parent(void) {
 __attribute__((constructor)) static void on_load(void) {
     pthread_key_create(&thread_exit, hang_up);
     pthread_atfork(NULL, NULL, forget_parent);
+    /* torch_npu's release thread polls with sleeps of a microsecond, and takes the cores from the server and the
+     * other ranks. Threads that start later inherit this leave to wake up to a millisecond late. */
+    prctl(PR_SET_TIMERSLACK, 1000000UL);
 }
 
 /* ---- Calls ---- */
