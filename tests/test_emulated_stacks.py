@@ -1,6 +1,10 @@
 """The chip and the CANN version change what torch_npu does, and the suites follow."""
 
+from types import SimpleNamespace
+
 import pytest
+
+from npu_cts.harness.expectations import known_defects
 
 BLOCK_FOR_512_BYTES = """
     import torch, torch_npu
@@ -15,6 +19,12 @@ def test_only_the_950_does_without_padding(project, chip, block):
     project.write("script.py", BLOCK_FOR_512_BYTES)
     finished = project.run("npu-cts", "emulate", "--chip", chip, "--cann=9.1.0", project.bin / "python", "script.py")
     assert (finished.status, f"block of {block}\n" in finished.output) == (0, True)
+
+
+def test_a_defect_of_the_950_is_expected_on_no_other_chip():
+    expectation, _ = known_defects()["attention-leaves-capture-unjoined"]
+    stacks = [SimpleNamespace(chip=chip, torch_npu="2.13.0", features=()) for chip in ("Ascend950PR", "Ascend910B1")]
+    assert list(map(expectation.holds_on, stacks)) == [True, False]
 
 
 def test_without_value_waits_the_defect_shows_and_gates_are_skipped(project):

@@ -44,7 +44,13 @@ def known_defects() -> dict[str, list[Expectation]]:
     """By name. docs/known-defects.md has the evidence for each."""
     return {
         name: [
-            Expectation(case, f"{name}: {entry['reason']}", entry["failure"], without=entry.get("without"))
+            Expectation(
+                case,
+                f"{name}: {entry['reason']}",
+                entry["failure"],
+                chips=tuple(entry.get("chips", ())),
+                without=entry.get("without"),
+            )
             for case in entry["cases"]
         ]
         for name, entry in read_toml(Path(__file__).with_name("defects.toml")).items()

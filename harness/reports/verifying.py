@@ -67,7 +67,7 @@ def _has_an_excuse(case: Case, listed: ListedCase, stack: Stack) -> bool:
         return False
     if release := pinned_releases().get(stack.torch_npu or ""):
         expectations = [each for name in release.defects for each in known_defects()[name]]
-        return any(each.names(case.id) and each.without not in stack.features for each in expectations)
+        return any(each.names(case.id) and each.holds_on(stack) for each in expectations)
     return not stack.pinned and all(catalogue()[each].level == "diagnostic" for each in case.requirements)
 
 
