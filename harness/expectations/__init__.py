@@ -23,14 +23,15 @@ class Expectation:
     """It holds only where this feature is absent."""
 
     def holds_on(self, stack: Stack) -> bool:
-        chip = stack.chip.casefold().removeprefix("ascend")
         return (
             (not self.releases or (stack.torch_npu or "reference").casefold() in map(str.casefold, self.releases))
-            and (
-                not self.chips or chip.startswith(tuple(each.casefold().removeprefix("ascend") for each in self.chips))
-            )
+            and self.holds_on_chip(stack.chip)
             and self.without not in stack.features
         )
+
+    def holds_on_chip(self, chip: str) -> bool:
+        beginnings = tuple(each.casefold().removeprefix("ascend") for each in self.chips)
+        return not beginnings or chip.casefold().removeprefix("ascend").startswith(beginnings)
 
     def names(self, case: str) -> bool:
         return self.case in (case, case.partition("[")[0])

@@ -45,11 +45,12 @@ def departures_from(listed: Mapping[str, ListedCase], report: Report) -> Iterato
         )
         return
     cases = {case.id: case for case in report.cases}
+    chips = {node.chip for run in report.runs for node in run.nodes}
     yield from (f"{name} is missing" for name, each in listed.items() if name not in cases and not each.opt_in)
     for case in cases.values():
         if case.id not in listed or case.requirements != listed[case.id].requirements:
             yield f"{case.id} is not a case of the suite, with those requirements"
-        elif case.excused and not (report.stack and _has_an_excuse(case, listed[case.id], report.stack)):
+        elif case.excused and not (report.stack and _has_an_excuse(case, listed[case.id], report.stack, chips)):
             yield f"{case.id} is excused as {case.outcome}, for which the suite has no ground"
     if report.stack and (release := pinned_releases().get(report.stack.torch_npu or "")):
         lost = release.features.difference(report.stack.features)
@@ -59,7 +60,7 @@ def departures_from(listed: Mapping[str, ListedCase], report: Report) -> Iterato
             yield f"its features are not those pinned for {release.version}"
 
 
-def _has_an_excuse(case: Case, listed: ListedCase, stack: Stack) -> bool:
+def _has_an_excuse(case: Case, listed: ListedCase, stack: Stack, chips: set[str]) -> bool:
     if case.outcome == "skipped":
         # Without value waits, any case that holds a stream is skipped.
         return not {*listed.needs, "value-wait"}.issubset([*stack.features, *stack.allocator_keys])
@@ -67,7 +68,10 @@ def _has_an_excuse(case: Case, listed: ListedCase, stack: Stack) -> bool:
         return False
     if release := pinned_releases().get(stack.torch_npu or ""):
         expectations = [each for name in release.defects for each in known_defects()[name]]
-        return any(each.names(case.id) and each.holds_on(stack) for each in expectations)
+        return any(
+            each.names(case.id) and each.without not in stack.features and all(map(each.holds_on_chip, chips))
+            for each in expectations
+        )
     return not stack.pinned and all(catalogue()[each].level == "diagnostic" for each in case.requirements)
 
 
