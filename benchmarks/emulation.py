@@ -8,10 +8,10 @@ from typing import Any
 
 import psutil
 
-from npu_cts.harness.lazy import torch
-from npu_cts.harness.session import Session
+from npu_cts.harness.support.lazy import torch
 from npu_cts.harness.targets import Target
 from npu_cts.harness.workers.runner import Runner
+from npu_cts.harness.workers.session import Session
 from npu_cts.reference.device.config import MachineConfig
 
 ROUNDS, ROWS = 7, 20_000

@@ -11,14 +11,14 @@ from typing import Any
 
 from emulation import by_turns
 
-from npu_cts.harness.lazy import torch, without_backend_autoload
-from npu_cts.harness.session import Session, Started
+from npu_cts.harness.support.lazy import torch, without_backend_autoload
 from npu_cts.harness.targets import Target
+from npu_cts.harness.workers.session import Session, Started
 from npu_cts.reference.device.config import MachineConfig
 
 with without_backend_autoload():
-    from npu_cts.harness.models import preparing, sources
-    from npu_cts.harness.models.trial import Trial, run_check
+    from npu_cts.harness.model_check import preparing, sources
+    from npu_cts.harness.model_check.trial import Trial, run_check
     from npu_cts.reference.programs.folding import fold
     from npu_cts.suites.graphs.small_models import decoder
 

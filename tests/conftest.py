@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from npu_cts.harness.lazy import without_backend_autoload
+from npu_cts.harness.support.lazy import without_backend_autoload
 
 with without_backend_autoload():
     import torch  # noqa: F401 - the tests of the reference import it, and there is no CANN

@@ -19,10 +19,10 @@ from typing import Any
 
 from mutations import RUNTIME, Mutant, all_mutants
 
-from npu_cts.harness.errors import SetupError
-from npu_cts.harness.faults import REFERENCE, Edit, Fault
-from npu_cts.harness.faults.trials import Bench, with_bench
+from npu_cts.harness.catalogue.faults import REFERENCE, Edit, Fault
 from npu_cts.harness.plugin.cases import case_id
+from npu_cts.harness.plugin.trials import Bench, with_bench
+from npu_cts.harness.support.errors import SetupError
 
 TARGET_SHARE = 0.9
 # The reference has one dialect at a time, so the parser's mutants get the settings' cases in the others too.

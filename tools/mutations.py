@@ -9,8 +9,8 @@ from cosmic_ray import plugins
 from cosmic_ray.ast import ast_nodes, get_ast
 from cosmic_ray.mutating import mutate_code
 
-from npu_cts.harness.faults import REFERENCE, Edit, Fault
-from npu_cts.harness.faults.patching import source_file
+from npu_cts.harness.catalogue.faults import REFERENCE, Edit, Fault
+from npu_cts.harness.targets.patching import source_file
 
 RUNTIME = source_file("core").parent
 Position = tuple[int, int]

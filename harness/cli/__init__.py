@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
-from ..errors import SetupError
+from ..support.errors import SetupError
 from .alloc_conf import alloc_conf
 from .doctor import doctor
 from .emulate import emulate
 from .faults import faults
-from .matrix import matrix
+from .matrix.command import matrix
 from .model import model
 from .reports import compare, merge, verify
 from .requirements import requirements

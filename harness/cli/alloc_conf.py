@@ -9,14 +9,14 @@ import click
 
 from npu_cts.reference.runtime.alloc_conf import NPU_VARIABLE, AllocatorSettings
 
-from ..alloc_advice.misreadings import misreadings_in
-from ..alloc_advice.mistakes import mistakes_in
-from ..alloc_advice.pasted import value_in
-from ..alloc_advice.reading import read, refusal_of
-from ..errors import SetupError
-from ..releases import Release, pinned_releases, release_named
+from ..catalogue.releases import Release, pinned_releases, release_named
+from ..support.errors import SetupError
+from ..support.text import one_line
 from ..targets import installed_version
-from ..text import one_line
+from .alloc_advice.misreadings import misreadings_in
+from .alloc_advice.mistakes import mistakes_in
+from .alloc_advice.pasted import value_in
+from .alloc_advice.reading import read, refusal_of
 
 
 @click.command("alloc-conf")

@@ -6,8 +6,8 @@ import sys
 
 import click
 
-from ..errors import SetupError
-from ..text import counted, one_line, printable
+from ..support.errors import SetupError
+from ..support.text import counted, one_line, printable
 
 
 @click.command()
@@ -21,9 +21,11 @@ from ..text import counted, one_line, printable
 )
 def doctor(requested: str) -> None:
     """Show the stack that is here, and what to do about each problem. Exits with 1 if there is one."""
-    from .. import checkup, inventory, targets
-    from ..cards import VISIBLE_VARIABLE
-    from ..stack import FEATURES
+    from .. import targets
+    from ..catalogue.stack import FEATURES
+    from ..support.cards import VISIBLE_VARIABLE
+    from ..targets import inventory
+    from . import checkup
 
     target, reason = targets.wanted(requested, cards_requested=False)
     cuda = checkup.cuda_of_torch()

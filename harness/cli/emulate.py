@@ -6,11 +6,10 @@ from pathlib import Path
 
 import click
 
-from npu_cts.reference.device.config import MachineConfig
+from npu_cts.reference.device.config import MachineConfig, parse_schedule
 
 from ..emulator.run import emulate as run_emulated
-from ..errors import SetupError
-from ..options import parse_schedule
+from ..support.errors import SetupError
 from .outputs import check_output_file
 from .stack_options import stack_options
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, TextIO
 
 import click
 
-from ..errors import SetupError
-from ..faults import REFERENCE, SUBJECTS, fault_named, seeded_faults
+from ..catalogue.faults import REFERENCE, SUBJECTS, fault_named, seeded_faults
+from ..support.errors import SetupError
 
 if TYPE_CHECKING:
-    from ..faults.trials import Verdict
+    from ..plugin.trials import Verdict
 
 _FAILURE_COLUMNS = 110
 _COLOURS = {"caught": "green", "not applicable": "yellow", "survived": "red", "error": "red"}
@@ -27,7 +27,7 @@ def faults(names: tuple[str, ...], only: str | None, list_only: bool) -> None:
 
     Exits with 1 if one survives, and otherwise with 2 if one could not be tried.
     """
-    from ..faults.trials import Bench, try_fault, with_bench
+    from ..plugin.trials import Bench, try_fault, with_bench
 
     chosen = [fault_named(name) for name in names] or list(seeded_faults().values())
     chosen = [fault for fault in chosen if only in (None, fault.subject)]

@@ -14,14 +14,14 @@ import click
 
 from npu_cts.reference.device.config import MachineConfig
 
-from ..errors import SetupError
-from ..lazy import without_backend_autoload
-from ..text import one_line, printable
+from ..support.errors import SetupError
+from ..support.lazy import without_backend_autoload
+from ..support.text import one_line, printable
 from .outputs import check_output_file
 
 if TYPE_CHECKING:
-    from ..models.trial import Check, Result
-    from ..session import Started
+    from ..model_check.trial import Check, Result
+    from ..workers.session import Started
 
 _MAX_BATCH = 64
 _COLOURS = {"passed": "green", "skipped": "yellow", "failed": "red"}
@@ -69,14 +69,14 @@ def model(
     and its example inputs. Exits with 1 if a check fails, and with 2 if the model cannot be checked.
     """
     from .. import targets
-    from ..session import Session
+    from ..workers.session import Session
 
     chosen = targets.choose(target, cards_requested=False)
     with without_backend_autoload():
         from npu_cts.reference.programs.graph import ModelError
 
-        from ..models import describing, preparing, sources
-        from ..models.trial import Trial
+        from ..model_check import describing, preparing, sources
+        from ..model_check.trial import Trial
     if report:
         check_output_file(report, "model report", describing.REPORT_START)
 
@@ -105,7 +105,7 @@ def model(
 
 
 def _run(checks: Sequence[Check], started: Started) -> list[Result]:
-    from ..models.trial import run_check
+    from ..model_check.trial import run_check
 
     results = []
     for number, check in enumerate(checks, 1):

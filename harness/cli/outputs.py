@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ..errors import SetupError
+from ..support.errors import SetupError
 
 
 def check_output_file(path: Path, what: str, start: str) -> None:

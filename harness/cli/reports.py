@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..errors import SetupError
-from ..text import one_line
+from ..support.errors import SetupError
+from ..support.text import one_line
 
 if TYPE_CHECKING:
     from ..reports.schema import Report
@@ -44,7 +44,7 @@ def verify(path: Path) -> None:
 
     Exits with 0 if the report adds up and is a pass, and otherwise with 1.
     """
-    from ..listing import listed_cases
+    from ..plugin.listing import listed_cases
     from ..reports import files, verdict, verifying
 
     report = files.read_report(path)

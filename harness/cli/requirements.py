@@ -7,8 +7,8 @@ from collections import Counter
 
 import click
 
-from ..errors import SetupError
-from ..requirements import catalogue
+from ..catalogue.requirements import catalogue
+from ..support.errors import SetupError
 
 
 @click.command()
@@ -19,7 +19,7 @@ def requirements(wanted: tuple[str, ...], form: str) -> None:
 
     Exits with 1 if a requirement has no case, or a case has no requirement.
     """
-    from ..listing import listed_cases
+    from ..plugin.listing import listed_cases
 
     names = {name: {name, each.number, each.area} for name, each in catalogue().items()}
     if unknown := set(wanted).difference(*names.values()):

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from ..interpreter import module_command
+from ..support.interpreter import module_command
 
 
 @click.command(
@@ -14,6 +14,6 @@ from ..interpreter import module_command
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(arguments: tuple[str, ...]) -> None:
     """Run the conformance suites. Takes pytest's arguments, with paths relative to the suites."""
-    from ..in_process import suite_settings
+    from ..plugin.in_process import suite_settings
 
     os.execv(sys.executable, module_command("pytest", *suite_settings(), *arguments))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from npu_cts.reference.device.config import MachineConfig
 
-from ..descendants import adopt_orphans, die_with_parent, end_descendants
+from ..support.descendants import adopt_orphans, die_with_parent, end_descendants
 from .service import Emulator
 
 FINDING_STATUS = 3

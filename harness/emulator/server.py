@@ -19,8 +19,8 @@ from npu_cts.reference.device.host import Host
 from npu_cts.reference.device.machine import Machine
 from npu_cts.reference.device.memory import ADDRESS_SPACE, BASE_ADDRESS
 
-from ..cards import visible_cards
-from ..channel import Channel
+from ..support.cards import visible_cards
+from ..support.channel import Channel
 from .clients import Caller, CurrentCall, Process
 from .dispatch import answer
 from .wire import ABSENT, Payload, Wire

@@ -11,9 +11,9 @@ from typing import Any
 from npu_cts.reference.device.config import MachineConfig
 from npu_cts.reference.device.findings import Finding
 
-from ..channel import Channel
-from ..errors import SetupError
-from ..interpreter import module_command
+from ..support.channel import Channel
+from ..support.errors import SetupError
+from ..support.interpreter import module_command
 from . import shim
 
 _REPLY_SECONDS = 120

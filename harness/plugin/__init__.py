@@ -8,87 +8,19 @@ from pathlib import Path
 
 import pytest
 
-from npu_cts.reference.device.config import CANN_VERSIONS, CHIPS, MachineConfig
-from npu_cts.reference.runtime.alloc_conf import Dialect
-
-from ..lazy import without_backend_autoload
-from ..options import parse_schedule
-from ..stack import PROFILES
+from ..support.lazy import without_backend_autoload
 from . import effort
 from .cases import COLLECTED, SUITES, case_id, uses_workers
+from .options import add_options, any_flag_given
 
 pytest_plugins = ["npu_cts.fixtures.workers"]
 pytest.register_assert_rewrite("npu_cts.suites")
 
-_FLAGS = """
-    target devices profile schedule workers example fault perturb dialect chip cann expectations report nodes check
-""".split()
 _MENTIONS_US = re.compile(rb"\bnpu_(cts|ranks|fresh|stack)\b")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("npu", "torch_npu conformance")
-    group.addoption(
-        "--npu-target",
-        choices=("auto", "hardware", "emulated", "reference"),
-        help="What to test. auto, the default, takes hardware where there is a sign of it, "
-        "else emulated if torch_npu is installed, else reference.",
-    )
-    group.addoption("--npu-devices", type=int, metavar="N", help="Use N cards, and fail if there are fewer.")
-    group.addoption(
-        "--npu-profile",
-        choices=tuple(PROFILES),
-        help="The features that the stack must have: base, the default, needs none, and full needs all.",
-    )
-    group.addoption(
-        "--npu-schedule",
-        type=parse_schedule,
-        metavar="SEED",
-        help="The device model's order of independent work: a seed, awaited-first, others-first or at-once.",
-    )
-    group.addoption(
-        "--npu-check",
-        action="store_true",
-        default=None,
-        help="Fail your own tests on a race, as the suites' cases always do.",
-    )
-    group.addoption(
-        "--npu-workers",
-        choices=("fork", "spawn"),
-        help="How workers start. The default is spawn on hardware and fork elsewhere.",
-    )
-    group.addoption("--npu-example", metavar="TOKEN", help="Run the one generated example that a failure printed.")
-    group.addoption(
-        "--npu-fault", metavar="NAME", help="Put in a seeded fault, and run the cases that should catch it."
-    )
-    group.addoption(
-        "--npu-perturb",
-        action="store_true",
-        default=None,
-        help="Put each rounded result of the device model off by one unit in the last place.",
-    )
-    group.addoption(
-        "--npu-dialect",
-        choices=[each.value for each in Dialect],
-        help="The dialect in which the reference reads allocator settings. The default is the newest.",
-    )
-    group.addoption(
-        "--npu-chip",
-        type=str.upper,
-        choices=list(CHIPS),
-        help=f"The modelled chip. The default is {MachineConfig.chip}.",
-    )
-    group.addoption(
-        "--npu-cann",
-        choices=CANN_VERSIONS,
-        help=f"The modelled CANN. The default is {MachineConfig.cann}, and the oldest lacks value waits.",
-    )
-    group.addoption("--npu-expectations", metavar="FILE", help="Cases that you expect to fail, each with a reason.")
-    group.addoption("--npu-report", metavar="DIR", help="Write the verdict and every case as JSON, JUnit and HTML.")
-    group.addoption(
-        "--npu-nodes", type=int, metavar="N", help="Spread each case's ranks over the N nodes that torchrun started."
-    )
-    parser.addini("npu_cts_run", "Set by `npu-cts run`: paths are relative to the suites.", "bool", False)
+    add_options(parser)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -115,7 +47,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getini("npu_cts_run"):
         given = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else ["."]
         config.args = [str(SUITES / each) if (SUITES / each.split("::")[0]).exists() else each for each in given]
-    if config.getini("npu_cts_run") or any(config.getoption(f"npu_{flag}") is not None for flag in _FLAGS):
+    if config.getini("npu_cts_run") or any_flag_given(config):
         if config.option.npu_report is not None:
             from .reporting import start_reporting
 

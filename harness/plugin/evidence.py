@@ -8,13 +8,13 @@ from typing import Any
 
 import pytest
 
-from .. import inventory, numerics
-from ..errors import SetupError
-from ..nodes.description import describe_node
-from ..reports import blame
+from ..assertions import numerics
 from ..reports.privacy import scrubbed
 from ..reports.schema import Comparison, Failure, Stack
-from . import reproduce
+from ..support.errors import SetupError
+from ..targets import inventory
+from ..workers.nodes.description import describe_node
+from . import blame, reproduce
 from .cases import case_id
 from .expecting import WAIVED
 from .run import Run

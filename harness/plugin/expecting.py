@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 import pytest
 
-from ..errors import SetupError
-from ..expectations import Expectation, known_defects
-from ..requirements import catalogue
-from ..stack import Stack
+from ..catalogue.expectations import Expectation, known_defects
+from ..catalogue.requirements import catalogue
+from ..catalogue.stack import Stack
+from ..support.errors import SetupError
 from .cases import SUITES, case_id, marked
 
 WAIVED = "expected by --npu-expectations"

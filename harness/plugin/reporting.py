@@ -10,17 +10,17 @@ import pytest
 
 import npu_cts
 
-from .. import inventory
-from ..errors import SetupError
-from ..identity import content_hash
-from ..listing import listed_cases
-from ..nodes.description import describe_node
+from ..catalogue.identity import content_hash
 from ..reports import files, schema
 from ..reports.privacy import scrubbed
 from ..reports.schema import FAILURES, NOT_SELECTED, Case, Failure, Node, Report, Shard, Stack, Suite, Verdict
 from ..reports.verdict import headline, summed_up
+from ..support.errors import SetupError
+from ..targets import inventory
+from ..workers.nodes.description import describe_node
 from .cases import case_id_at
 from .evidence import ATTRIBUTE, Evidence
+from .listing import listed_cases
 from .run import BAD_INPUT, Run
 from .summary import Summary, lists_only
 

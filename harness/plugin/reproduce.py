@@ -11,7 +11,7 @@ import hypothesis
 import hypothesis.core
 import pytest
 
-from ..errors import SetupError
+from ..support.errors import SetupError
 from ..targets import Target
 from .cases import case_id
 

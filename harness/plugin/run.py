@@ -12,15 +12,15 @@ import pytest
 from npu_cts.reference.device.config import MachineConfig
 
 from .. import targets
-from ..errors import SetupError
-from ..expectations import Expectation
-from ..expectations.user_file import read_expectations
-from ..faults import REFERENCE, Fault, fault_named
-from ..gate import GateError
-from ..session import Session, Started
-from ..stack import FEATURES, Stack
+from ..assertions.gate import GateError
+from ..catalogue.expectations import Expectation
+from ..catalogue.expectations.user_file import read_expectations
+from ..catalogue.faults import REFERENCE, Fault, fault_named
+from ..catalogue.stack import FEATURES, Stack
+from ..support.errors import SetupError
 from ..targets import Target
 from ..workers.race_policy import FOR_OUR_BODIES, RacePolicy
+from ..workers.session import Session, Started
 from . import effort, reproduce
 from .cases import COLLECTED, case_id, marked, needs_of, uses_workers
 from .expecting import Expecting

@@ -4,8 +4,8 @@ from collections.abc import Generator
 
 import pytest
 
-from ..errors import SetupError
-from ..faults import REFERENCE, Fault
+from ..catalogue.faults import REFERENCE, Fault
+from ..support.errors import SetupError
 from .cases import marked
 from .summary import Summary
 

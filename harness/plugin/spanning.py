@@ -2,10 +2,10 @@
 
 import pytest
 
-from ..errors import SetupError
-from ..nodes.first import Cluster
-from ..nodes.launch import Launch
-from ..nodes.other import host_ranks
+from ..support.errors import SetupError
+from ..workers.nodes.first import Cluster
+from ..workers.nodes.launch import Launch
+from ..workers.nodes.other import host_ranks
 
 _CLUSTER = pytest.StashKey[Cluster]()
 

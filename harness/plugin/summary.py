@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from ..stack import FEATURES, PROFILES, Stack
+from ..catalogue.stack import FEATURES, PROFILES, Stack
 from ..targets import Target
 
 _ATTRIBUTE = "npu_cts"

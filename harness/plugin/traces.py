@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from ..cache import cache_folder
+from ..support.cache import cache_folder
 from ..workers.results import TRACE_ATTRIBUTE
 
 

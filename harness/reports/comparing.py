@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..stack import FEATURES
+from ..catalogue.stack import FEATURES
 from .schema import FAILURES, Case, Report
 
 _WORSE = ("Lost features", "New failures", "New known defects", "New skips", "No longer run")

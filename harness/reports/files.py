@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ..errors import SetupError
-from ..text import one_line
+from ..support.errors import SetupError
+from ..support.text import one_line
 from .junit import as_junit
 from .page import as_page
 from .schema import FORMAT, Report

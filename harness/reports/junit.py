@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from ..text import printable
+from ..support.text import printable
 from .schema import Case, Report
 from .verdict import headline, is_a_pass
 

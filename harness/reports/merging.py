@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from ..errors import SetupError
-from ..text import one_line
+from ..support.errors import SetupError
+from ..support.text import one_line
 from .schema import NOT_SELECTED, Case, Report
 from .setups import differences_between
 from .verdict import summed_up

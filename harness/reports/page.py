@@ -7,9 +7,9 @@ from pathlib import Path
 
 import jinja2
 
-from ..requirements import Requirement, catalogue
-from ..stack import FEATURES
-from ..text import printable
+from ..catalogue.requirements import Requirement, catalogue
+from ..catalogue.stack import FEATURES
+from ..support.text import printable
 from .schema import OUTCOMES, Case, Report
 from .verdict import headline
 

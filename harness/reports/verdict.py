@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from ..stack import PROFILES
-from ..text import counted
+from ..catalogue.stack import PROFILES
+from ..support.text import counted
 from .schema import FAILURES, OUTCOMES, Report, Verdict
 
 

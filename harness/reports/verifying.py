@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from ..expectations import known_defects
-from ..identity import content_hash
-from ..listing import ListedCase
-from ..releases import pinned_releases
-from ..requirements import catalogue
-from ..stack import FEATURES_OF_THE_MACHINE
+from ..catalogue.cases import ListedCase
+from ..catalogue.expectations import known_defects
+from ..catalogue.identity import content_hash
+from ..catalogue.releases import pinned_releases
+from ..catalogue.requirements import catalogue
+from ..catalogue.stack import FEATURES_OF_THE_MACHINE
 from .files import MAX_BYTES, VIEWS
 from .schema import FAILURES, Case, Report, Stack
 from .verdict import summed_up

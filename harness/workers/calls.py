@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..runtime import Runtime
+from ..targets.runtime import Runtime
 
 _subjects: dict[int, Any] = {}
 """The object of each rank's open Remote."""

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from npu_cts.reference.device.findings import Finding
 
-from ..adapters import Placement
-from ..numerics import Tolerance
+from ..assertions.numerics import Tolerance
+from ..targets.adapters import Placement
 
 STACK_SIGNAL = signal.SIGUSR1
 """Makes a worker write its threads' stacks to its stack pipe."""

@@ -19,11 +19,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..adapters import module_for
-from ..channel import Channel
-from ..descendants import adopt_orphans, die_with_parent, end_descendants
-from ..lazy import without_backend_autoload
+from ..support.channel import Channel
+from ..support.descendants import adopt_orphans, die_with_parent, end_descendants
+from ..support.lazy import without_backend_autoload
 from ..targets import Target
+from ..targets.adapters import module_for
 from .messages import Birth, Signal
 
 

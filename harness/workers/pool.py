@@ -11,13 +11,13 @@ from typing import Protocol
 from npu_cts.reference.device.config import MachineConfig
 from npu_cts.reference.device.findings import Finding
 
-from ..adapters import Placement
-from ..cards import VISIBLE_VARIABLE
+from ..catalogue.faults import Fault
 from ..emulator.service import Emulator
 from ..emulator.shim import ADDRESS_VARIABLE
-from ..faults import Fault
-from ..leases import Leases
+from ..support.cards import VISIBLE_VARIABLE
 from ..targets import Target
+from ..targets.adapters import Placement
+from .leases import Leases
 from .messages import Birth
 from .nurseries import Nurseries
 from .process import Parent, WorkerProcess

@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import Mapping
 from typing import Protocol
 
-from ..channel import Channel
-from ..errors import SetupError
-from ..interpreter import module_command
+from ..support.channel import Channel
+from ..support.errors import SetupError
+from ..support.interpreter import module_command
 from ..targets import Target
 from .messages import Birth, Signal
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from npu_cts.reference.device.findings import Finding
 
-from ..known_races import is_on_generator_state
+from ..catalogue.known_races import is_on_generator_state
 
 
 @dataclass(frozen=True)

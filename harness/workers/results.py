@@ -10,9 +10,9 @@ import pytest
 
 from npu_cts.reference.device.findings import Finding
 
-from ..errors import RankFailure, add_note
-from ..logs import GRAPH_LOGGER, Log
-from ..numerics import tally
+from ..assertions.logs import GRAPH_LOGGER, Log
+from ..assertions.numerics import tally
+from ..support.errors import RankFailure, add_note
 from . import pickling
 from .messages import Ending, Outcome, Records
 from .race_policy import RacePolicy

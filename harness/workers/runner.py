@@ -12,7 +12,7 @@ import pytest
 
 from npu_cts.reference.device.config import NAMED_SCHEDULES, MachineConfig
 
-from ..errors import OuterTimeout, RankFailure
+from ..support.errors import OuterTimeout, RankFailure
 from . import calls, pickling, rewritten
 from .messages import Job
 from .pool import Crew, Needs, Pool, environment_with

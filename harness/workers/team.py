@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from _pytest.assertion import util as assertion_util
 
-from ..errors import SetupError
+from ..support.errors import SetupError
 from . import pickling, rewritten
 from .messages import STACK_SIGNAL, Ending, Job, NotReady, Outcome, Ready, WantsExplanation, WantsModule
 from .process import START_SECONDS, Pipe, WorkerProcess, describe_status

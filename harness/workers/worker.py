@@ -18,24 +18,14 @@ import pytest
 from _pytest.assertion import util as assertion_util
 from tblib import pickling_support
 
-from ..adapters import Backend, module_for
-from ..channel import Channel
-from ..errors import RankFailure, SetupError, add_note
-from ..faults import patching
-from ..lazy import without_backend_autoload
-from ..numerics import tally
+from ..assertions.numerics import tally
+from ..support.channel import Channel
+from ..support.errors import RankFailure, SetupError, add_note
+from ..support.lazy import without_backend_autoload
+from ..targets import patching
+from ..targets.adapters import Backend, module_for
 from . import pickling
-from .messages import (
-    STACK_SIGNAL,
-    Birth,
-    Ending,
-    Job,
-    NotReady,
-    Outcome,
-    Ready,
-    WantsExplanation,
-    WantsModule,
-)
+from .messages import STACK_SIGNAL, Birth, Ending, Job, NotReady, Outcome, Ready, WantsExplanation, WantsModule
 from .records import RecordCollector
 from .rewritten import TestModuleFinder
 

@@ -8,6 +8,14 @@ CHIPS = {"910B": "Ascend910B3", "950": "Ascend950"}
 CANN_VERSIONS = WITHOUT_VALUE_WAITS, _, _WITHOUT_PADDING = ("8.1.RC1", "8.5.0", "9.1.0")
 
 
+def parse_schedule(text: str) -> str | int:
+    if text in NAMED_SCHEDULES:
+        return text
+    if text.isascii() and text.isdigit():
+        return int(text)
+    raise ValueError(f"{text!r} is neither a seed nor one of {', '.join(NAMED_SCHEDULES)}")
+
+
 @dataclass(frozen=True)
 class MachineConfig:
     cards: int = 8

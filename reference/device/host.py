@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from weakref import WeakSet
 
-from .clocks import HostTrack, Track
+from .checker.clocks import HostTrack, Track
+from .checker.origins import calling_line
 from .errors import Code, DeviceError, require
 from .graphs import CapturedPoint, CaptureMode, Graph, TaskGroup
 from .machine import Machine
-from .origins import calling_line
 from .tasks import Kernel, Point, Stream, Task, Timestamp, WaitFor
 
 

@@ -5,8 +5,8 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from .checker import Checker
-from .clocks import HostTrack, Track
+from .checker.checker import Checker
+from .checker.clocks import HostTrack, Track
 from .config import MachineConfig
 from .errors import Code, DeviceError
 from .findings import Finding

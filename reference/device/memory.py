@@ -19,7 +19,7 @@ import numpy
 import torch
 
 from .errors import Code, DeviceError, require
-from .rounding import Rounding
+from .kernels.rounding import Rounding
 from .spans import Span, strided_span
 
 BASE_ADDRESS = 0x2000_0000_0000

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 
-from .clocks import Stamp, Track
+from .checker.clocks import Stamp, Track
 from .errors import DeviceError
 from .memory import Memory
 from .spans import Span

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..device import kernels
-from ..device.attention import Options, attention
+from ..device.kernels import kernels
+from ..device.kernels.attention import Options, attention
 from ..device.memory import TensorView
 from ..device.tasks import Kernel
 from .core import Core

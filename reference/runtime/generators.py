@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..device import kernels
 from ..device.graphs import Graph
+from ..device.kernels import kernels
 from ..device.memory import Memory, TensorView
 from .streams import StreamRegistry
 

@@ -10,7 +10,7 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ..device import kernels, random_numbers
+from ..device.kernels import kernels, random_numbers
 from ..device.memory import TensorView
 from ..device.spans import Span
 from ..device.tasks import Task

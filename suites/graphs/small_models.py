@@ -5,8 +5,8 @@ import functools
 import torch
 from torch import nn
 
-from npu_cts.harness.models.preparing import exported
-from npu_cts.harness.models.sources import Source
+from npu_cts.harness.model_check.preparing import exported
+from npu_cts.harness.model_check.sources import Source
 
 BATCH, TOKENS, VOCABULARY, HEADS, HEAD_SIZE = 4, 2, 50, 2, 16
 WIDTH = HEADS * HEAD_SIZE

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from npu_cts.reference.device import kernels
 from npu_cts.reference.device.config import MachineConfig
 from npu_cts.reference.device.host import Host
+from npu_cts.reference.device.kernels import kernels
 from npu_cts.reference.device.machine import Machine
 from npu_cts.reference.device.memory import TensorView
 from npu_cts.reference.device.spans import Span

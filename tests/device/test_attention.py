@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as functional
 
-from npu_cts.reference.device.attention import Options, attention
 from npu_cts.reference.device.errors import DeviceError
+from npu_cts.reference.device.kernels.attention import Options, attention
 
 TO_LAYOUT = {
     "BNSD": lambda tensor: tensor,

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from npu_cts.reference.device import kernels
-from npu_cts.reference.device.checker import MAX_RACES
+from npu_cts.reference.device.checker.checker import MAX_RACES
 from npu_cts.reference.device.collectives import Communicator
 from npu_cts.reference.device.config import NAMED_SCHEDULES
 from npu_cts.reference.device.errors import DeviceError
 from npu_cts.reference.device.host import Event, Host
+from npu_cts.reference.device.kernels import kernels
 from npu_cts.reference.device.spans import Span
 from npu_cts.reference.device.tasks import Kernel, ValueWait, ValueWrite
 

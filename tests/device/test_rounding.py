@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from npu_cts.harness.adapters.reference import DIALECT, ReferenceRuntime
+from npu_cts.harness.targets.adapters.reference import DIALECT, ReferenceRuntime
 from npu_cts.reference.device.config import MachineConfig
 from npu_cts.reference.device.host import Host
 from npu_cts.reference.device.machine import Machine

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import precondition, rule
 
 from npu_cts.fixtures.properties import check_state_machine
-from npu_cts.harness.differential import DifferentialMachine
 from npu_cts.suites.allocators.conf import held
+
+from .twins import DifferentialMachine
 
 MB = 1 << 20
 COUNTERS = "allocation allocated_bytes active active_bytes requested_bytes segment reserved_bytes".split()

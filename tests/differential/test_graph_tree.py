@@ -8,9 +8,10 @@ from hypothesis.stateful import rule
 
 from npu_cts.fixtures import watch_graphs
 from npu_cts.fixtures.properties import check_state_machine
-from npu_cts.harness.differential import DifferentialMachine
 from npu_cts.suites.graphs.decoding import Layer, from_inputs, plan_entry
 from npu_cts.suites.graphs.graphed import Graphed, data
+
+from .twins import DifferentialMachine
 
 
 class Trees:

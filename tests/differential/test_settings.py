@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_cts.fixtures.properties import across_processes
-from npu_cts.harness.adapters.reference import lone_runtime
+from npu_cts.harness.targets.adapters.reference import lone_runtime
 from npu_cts.reference.runtime.alloc_conf import Dialect, keys_of
 
 MB = 1 << 20

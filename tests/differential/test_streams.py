@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import rule
 
 from npu_cts.fixtures.properties import check_state_machine
-from npu_cts.harness.differential import DifferentialMachine
+
+from .twins import DifferentialMachine
 
 GROUPS = st.integers(0, 3)
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from npu_cts.harness.known_races import is_on_generator_state
+from npu_cts.harness.catalogue.known_races import is_on_generator_state
 
 # Each mistake is in a function that is called twice: as it is, and with its cure.
 MISTAKES = """

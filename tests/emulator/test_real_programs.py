@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from npu_cts.harness.emulator.operator_table import OPERATORS, UPDATABLE_OPERATORS
+from npu_cts.harness.emulator.operators.table import OPERATORS, UPDATABLE_OPERATORS
 
 
 def test_every_operator_in_the_table_runs_and_matches_the_cpu(project, emulate):

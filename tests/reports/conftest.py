@@ -5,8 +5,8 @@ import functools
 import pytest
 from click.testing import CliRunner
 
-from npu_cts.harness import listing
 from npu_cts.harness.cli import main
+from npu_cts.harness.plugin import listing
 
 _listed_once = functools.cache(listing.listed_cases)
 

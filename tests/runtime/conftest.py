@@ -1,6 +1,6 @@
 import pytest
 
-from npu_cts.harness.adapters.reference import DIALECT, lone_runtime
+from npu_cts.harness.targets.adapters.reference import DIALECT, lone_runtime
 
 
 @pytest.fixture

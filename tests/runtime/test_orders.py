@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from npu_cts.fixtures import explore_schedules
-from npu_cts.harness.adapters.reference import DIALECT, lone_runtime
+from npu_cts.harness.targets.adapters.reference import DIALECT, lone_runtime
 from npu_cts.reference.device.config import MachineConfig
 from npu_cts.reference.device.errors import DeviceError
 from npu_cts.reference.device.machine import Machine

@@ -10,8 +10,8 @@ from npu_cts.reference.device.tasks import Kernel, Stream
 
 from ..clients import Caller, Process, serves
 from ..decoding import decode
-from ..operator_kernels import kernel_for
-from ..operator_table import OPERATORS
+from ..operators.kernels import kernel_for
+from ..operators.table import OPERATORS
 from ..wire import Payload
 
 _NAMES = tuple(OPERATORS)

@@ -1,0 +1,1 @@
+"""The checks and controls from which cases are written."""

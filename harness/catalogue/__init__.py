@@ -1,0 +1,1 @@
+"""What the suite knows before it runs: requirements, releases, known defects and seeded faults."""

@@ -1,0 +1,49 @@
+"""The releases of torch_npu whose features and defects we know. Each is one file here."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import Version
+
+from npu_cts.reference.runtime.alloc_conf import Dialect, keys_of
+
+from ...support.data import read_toml
+from ...support.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Release:
+    version: str
+    dialect: Dialect
+    features: frozenset[str]
+    allocator_keys: frozenset[str]
+    defects: tuple[str, ...]
+    """Names from defects.toml."""
+    was_run: bool
+    """If not, its features were read from its wheel, and its defects are those of its neighbours."""
+
+    @property
+    def torch(self) -> str:
+        return Version(self.version).base_version
+
+
+def _read(path: Path) -> Release:
+    data = read_toml(path)
+    dialect = Dialect(data["dialect"])
+    keys = frozenset(keys_of(dialect)).union(data.get("extra_keys", ())).difference(data.get("absent_keys", ()))
+    features, defects = frozenset(data["features"]), tuple(data.get("defects", ()))
+    return Release(path.stem, dialect, features, keys, defects, data.get("was_run", True))
+
+
+@functools.cache
+def pinned_releases() -> dict[str, Release]:
+    """Oldest first."""
+    paths = sorted(Path(__file__).parent.glob("*.toml"), key=lambda path: Version(path.stem))
+    return {path.stem: _read(path) for path in paths}
+
+
+def release_named(version: str) -> Release:
+    if version not in pinned_releases():
+        raise SetupError(f"{version!r} is not one of the pinned releases: {', '.join(pinned_releases())}")
+    return pinned_releases()[version]

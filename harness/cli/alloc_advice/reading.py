@@ -1,0 +1,65 @@
+"""A setting as one release reads it."""
+
+import re
+import warnings
+from dataclasses import dataclass, replace
+
+from npu_cts.reference.runtime.alloc_conf import AllocatorSettings, keys_of, parse, values
+
+from ...catalogue.releases import Release
+
+_ENTRY = re.compile(r"((?:\[[^\]]*\]?|[^,\[])*)(?:,|$)")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What stands between two commas."""
+
+    text: str
+    start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.text)
+
+    @property
+    def key(self) -> str:
+        return self.text.partition(":")[0].strip()
+
+    @property
+    def value(self) -> str:
+        return self.text.partition(":")[2].strip()
+
+
+def entries_of(text: str) -> list[Entry]:
+    return [Entry(match[1], match.start()) for match in _ENTRY.finditer(text) if match[0]]
+
+
+def read(text: str, release: Release) -> AllocatorSettings:
+    """Raises what the release raises. Its keys can differ from those of its dialect."""
+    own_sizes, rest = {}, []
+    for entry in entries_of(text):
+        key = entry.key.replace(" ", "")
+        if key in keys_of(release.dialect) - release.allocator_keys:
+            raise RuntimeError(f"Unrecognized CachingAllocator option: {key}")
+        if key in release.allocator_keys - keys_of(release.dialect):
+            own_sizes[key] = _like_stoi(entry.value.replace(" ", ""))
+        else:
+            rest.append(f"{entry.text},")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return replace(parse("".join(rest) if own_sizes else text, release.dialect), **own_sizes)  # type: ignore[arg-type]
+
+
+def _like_stoi(token: str) -> int:
+    if 1 << 31 <= (size := values.leading_size(token)) < (1 << 64) - (1 << 31):
+        raise RuntimeError("stoi")
+    return size
+
+
+def refusal_of(text: str, release: Release) -> str | None:
+    try:
+        read(text, release)
+    except (RuntimeError, ValueError) as error:
+        return f"{type(error).__name__}: {error}"
+    return None

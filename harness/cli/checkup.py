@@ -1,0 +1,108 @@
+"""What `npu-cts doctor` finds wrong with a stack, each problem with what to do. Imports no torch."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.version import Version
+
+from npu_cts.reference.device.config import MachineConfig
+from npu_cts.reference.runtime.alloc_conf import NPU_VARIABLE, SHARED_VARIABLE, Dialect
+
+from .. import targets
+from ..catalogue.releases import pinned_releases
+from ..catalogue.stack import Stack
+from ..emulator import shim
+from ..support.cards import VISIBLE_VARIABLE, visible_cards
+from ..support.errors import SetupError
+from ..targets import Target, installed_version, inventory
+from ..workers.session import Session
+from .alloc_advice.reading import refusal_of
+
+
+class Problem(NamedTuple):
+    what: str
+    remedy: str
+
+
+def problems_for(target: Target) -> list[Problem]:
+    beneath = {Target.HARDWARE: _of_cann_and_cards, Target.EMULATED: _of_emulation}.get(target)
+    return [*_of_packages(target), *(beneath() if beneath else ()), *_of_allocator_settings()]
+
+
+def loaded(target: Target) -> Stack:
+    """As a worker sees it. Raises SetupError."""
+    session = Session(targets.choose(target.value, cards_requested=False), None, MachineConfig(), None)
+    with contextlib.closing(session.pool):
+        return session.started.stack
+
+
+def cuda_of_torch() -> str | None:
+    """PyPI's CUDA builds have no mark in their version, so it is read from torch/version.py."""
+    spec = importlib.util.find_spec("torch")
+    with contextlib.suppress(OSError):
+        source = Path(spec.origin).with_name("version.py").read_text("utf-8") if spec and spec.origin else ""
+        if found := re.search(r"^cuda\b[^=\n]*= *['\"](.+)['\"]", source, re.MULTILINE):
+            return found[1]
+    return None
+
+
+def _of_packages(target: Target) -> Iterator[Problem]:
+    torch, torch_npu = installed_version("torch"), installed_version("torch-npu")
+    if torch is None:
+        yield Problem("torch is not installed", "install a CPU build of it")
+    elif target is Target.REFERENCE:
+        return
+    elif torch_npu is None:
+        yield Problem("torch_npu is not installed", f"pip install --no-deps 'torch-npu=={_series(torch)}.*' pyyaml")
+    else:
+        cpu_build = f"install the CPU build torch=={Version(torch_npu).base_version}+cpu"
+        if _series(torch) != _series(torch_npu):
+            remedy = f"{cpu_build}, or pip install --no-deps 'torch-npu=={_series(torch)}.*'"
+            yield Problem(f"torch_npu {torch_npu} is not made for torch {torch}", remedy)
+        if cuda := cuda_of_torch():
+            yield Problem(f"torch is a build for CUDA {cuda}, beside which torch_npu can abort at import", cpu_build)
+
+
+def _series(version: str) -> str:
+    return f"{Version(version).major}.{Version(version).minor}"
+
+
+def _of_emulation() -> Iterator[Problem]:
+    try:
+        shim.find_compiler()
+    except SetupError as error:
+        yield Problem(str(error), "install gcc or clang, or use --npu-target reference")
+
+
+def _of_cann_and_cards() -> Iterator[Problem]:
+    if targets.cann_library() is None and (scripts := inventory.cann_scripts()):
+        yield Problem("CANN is installed, but not sourced", f"source {shlex.quote(str(scripts[0]))}")
+    elif targets.cann_library() is None:
+        yield Problem("CANN was not found", "install its toolkit and kernels, and source its set_env.sh")
+    files, setting = inventory.device_files(), os.environ.get(VISIBLE_VARIABLE)
+    if not files:
+        remedy = "install the driver. Give a container /dev/davinciN, davinci_manager, devmm_svm and hisi_hdc"
+        yield Problem("no card is visible: there is no /dev/davinciN", remedy)
+    elif not any(os.access(each, os.R_OK | os.W_OK) for each in files):
+        yield Problem("no card is visible: this user may not open /dev/davinciN", "join the group that owns them")
+    elif not visible_cards(setting, len(files)):
+        remedy = f"unset it, or list numbers from 0 to {len(files) - 1} with commas and no spaces"
+        yield Problem(f"no card is visible: {VISIBLE_VARIABLE} is {setting!r}", remedy)
+
+
+def _of_allocator_settings() -> Iterator[Problem]:
+    if (release := pinned_releases().get(installed_version("torch-npu") or "")) is None:
+        return
+    read = [NPU_VARIABLE, *[SHARED_VARIABLE] * (release.dialect is not Dialect.LEGACY)]
+    given = [name for name in read if name in os.environ]
+    if len(given) > 1:
+        yield Problem(f"{' and '.join(given)} are both set", f"unset {SHARED_VARIABLE}")
+    for name in given:
+        if refusal := refusal_of(os.environ[name], release):
+            yield Problem(f"{name} is refused: {refusal}", f'npu-cts alloc-conf -- "${name}"')

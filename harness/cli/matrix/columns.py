@@ -1,0 +1,99 @@
+"""Running this copy of the suites under another interpreter, and what came of it."""
+
+import contextlib
+import os
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import npu_cts
+
+from ...plugin.in_process import suite_settings
+from ...reports.files import read_report
+from ...reports.schema import FAILURES, NOT_SELECTED, OUTCOMES, Case, Report
+from ...support.descendants import die_with_parent
+from ...support.errors import SetupError
+from .environments import Progress
+
+_PLUGINS = "pytest_timeout,_hypothesis_pytestplugin,npu_cts.harness.plugin"
+_PROGRESS_SECONDS = 1
+_CAUSE = re.compile(
+    r"^(?!frame #).*(?:Error: |error: |what\(\):|SIG[A-Z]+|No module named|is not installed).*$", re.MULTILINE
+)
+
+
+@dataclass
+class Column:
+    label: str
+    stack: str | None = None
+    torch: str | None = None
+    problem: str | None = None
+    """Why there is no result, or only a part of one."""
+    cases: list[Case] = field(default_factory=list)
+    """Those that were selected."""
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(case.outcome for case in self.cases)
+
+    @property
+    def is_clean(self) -> bool:
+        return not (self.problem or any(self.counts[each] for each in (*FAILURES, "not run")))
+
+    def outcome_of(self, requirement: str) -> str | None:
+        outcomes = [case.outcome for case in self.cases if requirement in case.requirements]
+        return min(outcomes, key=OUTCOMES.index, default=None)
+
+
+def run_column(label: str, python: Path, arguments: Sequence[str], progress: Progress) -> Column:
+    with tempfile.TemporaryDirectory(prefix="npu-cts-") as name, open(f"{name}/log", "w+", errors="replace") as log:
+        # Only the package, and none of the libraries that lie beside it.
+        Path(name, "npu_cts").symlink_to(Path(npu_cts.__file__).parent)
+        variables = {"PYTHONPATH": name, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": _PLUGINS}
+        options = [*suite_settings(cached=False), "-pno:cacheprovider", *arguments, f"--npu-report={name}"]
+        try:
+            child = subprocess.Popen(
+                [python, "-m", "pytest", *options],
+                env=os.environ | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                preexec_fn=die_with_parent,
+            )
+        except OSError as error:
+            return Column(label, problem=f"cannot be run: {error}")
+        with child:
+            report = _follow(child, Path(name), progress)
+        if report is None or report.stack is None:
+            log.seek(0)
+            loading = next((case.failure.details for case in (report.cases if report else ()) if case.failure), None)
+            cause = _cause_in(loading or log.read()) or f"exit status {child.returncode}"
+            return Column(label, problem=f"cannot be {'imported' if loading else 'run'}: {cause}")
+    column = Column(label, report.stack.name, report.stack.torch, cases=_selected(report))
+    if child.returncode != 0 and column.is_clean:
+        column.problem = f"pytest ended with status {child.returncode}"
+    return column
+
+
+def _follow(child: subprocess.Popen[bytes], folder: Path, progress: Progress) -> Report | None:
+    report = None
+    while child.returncode is None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(_PROGRESS_SECONDS)
+        with contextlib.suppress(SetupError):  # It has not written one yet.
+            cases = _selected(report := read_report(folder))
+            progress(f"{sum(case.outcome != 'not run' for case in cases)}/{len(cases)} cases")
+    return report
+
+
+def _selected(report: Report) -> list[Case]:
+    return [case for case in report.cases if case.reason != NOT_SELECTED]
+
+
+def _cause_in(output: str) -> str:
+    """The last line that names an error, or else the last line."""
+    return "".join((_CAUSE.findall(output) or output.strip().splitlines())[-1:]).strip().removesuffix(":")

@@ -1,0 +1,1 @@
+"""The aclnn operators that the emulator has, and the kernels that compute them."""

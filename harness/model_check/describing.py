@@ -1,0 +1,83 @@
+"""What `npu-cts model` shows of a model, and its report."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import npu_cts
+from npu_cts.reference.programs.folding import Folded
+
+from ..catalogue.stack import Stack
+from ..reports.privacy import scrubbed
+from ..support.text import counted
+from ..targets import Target
+from .trial import Result, Trial
+
+REPORT_START = '{\n  "model_report"'
+_NAMES_SHOWN = 3
+
+
+def summary(trial: Trial) -> Iterator[str]:
+    folded = trial.folded
+    yield (
+        f"{counted(len(folded.nodes), 'operator')} in {counted(len(folded.instances), 'block')}; "
+        f"checking {len(folded.graph.nodes)} in {len(folded.blocks)}"
+    )
+    for kind in _kinds(folded):
+        names = kind["blocks"]
+        shown = ", ".join(names if len(names) <= _NAMES_SHOWN else [*names[:2], "...", names[-1]])
+        roles = Counter(kind["inputs"].values())
+        inputs = ", ".join(f"{roles[role]} {role}" for role in ("carried", "shared", "own") if roles[role])
+        yield f"  {len(names):>3} x {shown}: {counted(kind['operators'], 'operator')}; inputs: {inputs or 'none'}"
+    for stage in _stages(trial)[1:]:
+        yield f"Stage {stage['rank']} begins at {stage['blocks'][0]}, {stage['link']}"
+    counts = [f"{count} of {next(iter(shapes.values()))}" for count, shapes in _micro_batches(trial).items()]
+    yield f"Micro-batches: {', '.join(counts)}; using {trial.micro_batches}"
+
+
+def report(name: str, trial: Trial, real_weights: bool, target: Target, stack: Stack, results: Sequence[Result]) -> str:
+    record = {
+        "model_report": 1,
+        "model": scrubbed(name),
+        "passed": all(each.outcome != "failed" for each in results),
+        "target": target.value,
+        "hardware_ran": target is Target.HARDWARE,
+        "stack": {
+            "npu_cts": npu_cts.__version__,
+            "torch": stack.torch,
+            "torch_npu": stack.torch_npu,
+            "chip": stack.chip,
+        },
+        "weights": "the model's" if real_weights else "invented",
+        "kinds": _kinds(trial.folded),
+        "stages": _stages(trial),
+        "micro_batches": {"used": trial.micro_batches, "valid": _micro_batches(trial)},
+        "checks": [{**asdict(each), "reason": scrubbed(each.reason)} for each in results],
+    }
+    return json.dumps(record, indent=2) + "\n"
+
+
+def _kinds(folded: Folded) -> list[dict[str, Any]]:
+    kinds: dict[int, dict[str, Any]] = {}
+    for each in folded.instances:
+        roles = {name: source.role for name, source in each.inputs.items()}
+        kinds.setdefault(each.kind, {"blocks": [], "operators": len(each.nodes), "inputs": roles})["blocks"].append(
+            each.name
+        )
+    return list(kinds.values())
+
+
+def _stages(trial: Trial) -> list[dict[str, Any]]:
+    return [
+        {"rank": rank, "link": stage.link and stage.link.value, "blocks": [block.name for block in stage.blocks]}
+        for rank, stage in enumerate(trial.pipeline.stages)
+    ]
+
+
+def _micro_batches(trial: Trial) -> dict[int, dict[str, list[int]]]:
+    """The shapes of the inputs, of what passes between stages, and of the outputs."""
+    graph = trial.pipeline.folded.graph
+    names = [*graph.inputs, *(name for stage in trial.pipeline.stages for name in stage.received), *graph.outputs]
+    return {count: {name: list(shapes[name]) for name in names} for count, shapes in trial.valid_micro_batches.items()}

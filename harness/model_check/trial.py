@@ -1,0 +1,139 @@
+"""One model's checks: which of them apply, and how each ends."""
+
+import contextlib
+import io
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+import torch
+
+from npu_cts.reference.programs import stages
+from npu_cts.reference.programs.execution import Tensors
+from npu_cts.reference.programs.folding import fold, unfolded
+from npu_cts.reference.programs.graph import ModelError
+
+from ..catalogue.stack import FEATURES
+from ..support.errors import SetupError
+from ..workers.race_policy import FOR_OUR_BODIES
+from ..workers.session import Started
+from . import checks
+from .decode_loop import decode_loop, self_attentions
+from .preparing import Exported
+from .staged import across_stages
+from .subject import Subject
+
+_SECONDS_PER_CHECK = 3600
+_NOT_MODELLED = re.compile(
+    r"(?:operator|data type|(?:flash )?attention with) [^:\n]*? is not (?:emulated|modelled)"
+    r"|aclnn\w+(?= or \w+ not in libopapi)|the reference runtime does not implement \S+"
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    body: Callable[..., float]
+    args: Sequence[Any]
+    ranks: int = 1
+    needs: Sequence[str] = ()
+    obstacle: str | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    check: str
+    outcome: Literal["passed", "failed", "skipped"]
+    reason: str = ""
+    worst_error: float | None = None
+    """As a fraction of the largest element of its tensor."""
+    seconds: float = 0.0
+
+
+class Trial:
+    def __init__(
+        self, model: Exported, whole: bool, ranks: int | None, ranks_per_host: int, micro_batches: int | None
+    ) -> None:
+        """By default the fewest ranks above one, and the most micro-batches. Raises ModelError."""
+        self._model = model
+        self.folded = unfolded(model.graph) if whole else fold(model.graph)
+        self._ranks_were_chosen = ranks is not None
+        if ranks is None:
+            ranks = next(iter(stages.divisors(len(self.folded.backbone))[1:]), 1)
+        self.pipeline = stages.split(model.graph, ranks, ranks_per_host, whole)
+        self.valid_micro_batches = stages.micro_batches(self.folded)
+        self.micro_batches = max(self.valid_micro_batches) if micro_batches is None else micro_batches
+        stages.check_micro_batches(self.micro_batches, list(self.valid_micro_batches), model.graph.batch)
+
+    def checks(self, file: Path, cards: int, outputs: Tensors | None = None) -> list[Check]:
+        """It writes their inputs and weights to `file`."""
+        ranks, obstacle = len(self.pipeline.stages), None
+        if ranks > cards:
+            obstacle = f"{ranks} ranks need as many cards, and there are {cards}"
+            if self._ranks_were_chosen:
+                raise SetupError(obstacle)
+        elif ranks == 1:
+            obstacle = "there is only one stage"
+        self._save_values(file, copies=1 + (1 if obstacle else ranks))
+        subject, staged = Subject(self.folded, file), Subject(self.pipeline.folded, file)
+        no_attention = (
+            None if self_attentions(self.folded.graph) else "it has no scaled_dot_product_attention on itself"
+        )
+        return [
+            Check("eager against the CPU", checks.eager_against_cpu, [subject, outputs]),
+            Check("one graph", checks.as_one_graph, [subject], needs=["graph-tree"]),
+            Check("a graph per block", checks.as_a_graph_per_block, [subject]),
+            Check("decode loop", decode_loop, [subject], 1, ["graph-tree", "update-plan", "value-wait"], no_attention),
+            Check(
+                "pipeline stages",
+                across_stages,
+                [staged, self.pipeline.stages, self.micro_batches],
+                ranks,
+                (),
+                obstacle,
+            ),
+        ]
+
+    def _save_values(self, file: Path, copies: int) -> None:
+        graphs = (self.folded.graph, self.pipeline.folded.graph)
+        specs = {name: graph.specs[name] for graph in graphs for name in (*graph.inputs, *graph.weights)}
+        size = sum(torch.Size(spec.shape_at(graphs[0].batch)).numel() * spec.dtype.itemsize for spec in specs.values())
+        if size * copies > (free := psutil.virtual_memory().available):
+            raise ModelError(
+                f"the checks need {copies} copies of {size / 2**30:.1f} GiB of weights, "
+                f"and {free / 2**30:.1f} GiB of memory are free"
+            )
+        torch.save(self._model.values(specs), file)
+
+
+def run_check(check: Check, started: Started) -> Result:
+    """Raises SetupError if the device model lacks one of the operators, which says nothing about the model."""
+    absent = [FEATURES[each] for each in check.needs if each not in started.stack.features]
+    if reason := check.obstacle or (absent and f"{started.stack.name} lacks {' and '.join(absent)}"):
+        return Result(check.name, "skipped", str(reason))
+    started.ranks.race_policy = FOR_OUR_BODIES
+    began = time.monotonic()
+    try:
+        with _quiet():
+            ranks = started.ranks(check.body, *check.args, ranks=check.ranks, timeout=_SECONDS_PER_CHECK)
+    except SetupError:
+        raise
+    except Exception as error:
+        text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        if lacking := _NOT_MODELLED.search(text):
+            where = f", which {text.partition(' failed: ')[0]} needs" * isinstance(error, checks.OperatorFailed)
+            what = lacking[0] if " not " in lacking[0] else f"operator {lacking[0]} is not emulated"
+            raise SetupError(f"the model cannot be checked without a card: {what}{where}") from None
+        return Result(check.name, "failed", text, seconds=time.monotonic() - began)
+    return Result(check.name, "passed", "", max(each.value for each in ranks), time.monotonic() - began)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The workers' output is torch_npu's warnings. What matters of it is in a failure's message."""
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        yield

@@ -1,0 +1,31 @@
+"""Starting pytest on the installed suites, for the commands."""
+
+import contextlib
+import io
+import os
+from pathlib import Path
+
+import pytest
+
+from ..support.cache import cache_folder
+from ..support.errors import SetupError
+from .cases import SUITES
+
+
+def suite_settings(cached: bool = True) -> list[str]:
+    """pytest's arguments. With them nothing is written to the installed package or to the current folder."""
+    cache = cache_folder()
+    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache / "hypothesis"))
+    settings = ["-c", str(Path(__file__).with_name("run.ini")), f"--rootdir={SUITES}"]
+    return settings + ["-o", f"cache_dir={cache / 'pytest'}"] * cached
+
+
+def run_suites(arguments: list[str], plugin: object) -> None:
+    """pytest's own output is shown only if it cannot start. Write to a stream that was taken beforehand."""
+    output = io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        status = pytest.main([*suite_settings(), *arguments], [plugin])
+    if status == pytest.ExitCode.INTERRUPTED and "KeyboardInterrupt" in output.getvalue():
+        raise KeyboardInterrupt
+    if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+        raise SetupError(output.getvalue().strip())

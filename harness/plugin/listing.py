@@ -1,0 +1,40 @@
+"""The suite's own list of its cases, whatever a run selects."""
+
+import json
+import os
+import subprocess
+from dataclasses import asdict
+
+import pytest
+
+from ..catalogue.cases import ListedCase
+from ..support.errors import SetupError
+from ..support.interpreter import module_command
+from .cases import case_id, marked, needs_of
+from .in_process import run_suites
+
+
+def listed_cases() -> dict[str, ListedCase]:
+    """They are collected in another process, as this one may be running pytest."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTEST_ADDOPTS"}
+    command = module_command(__name__)
+    done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode != 0:
+        raise SetupError(f"the suites cannot be collected:\n{done.stderr[-4000:]}")
+    return {name: ListedCase(**each) for name, each in json.loads(done.stdout.splitlines()[-1]).items()}
+
+
+def _collect() -> dict[str, ListedCase]:
+    found: dict[str, ListedCase] = {}
+
+    class Plugin:
+        def pytest_itemcollected(self, item: pytest.Item) -> None:
+            opt_in = item.get_closest_marker("npu_exhausting") is not None
+            found[str(case_id(item))] = ListedCase(marked(item, "npu_requirement"), needs_of(item), opt_in)
+
+    run_suites(["--collect-only", "--npu-target=reference"], Plugin())
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps({name: asdict(each) for name, each in _collect().items()}))

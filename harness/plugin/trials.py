@@ -1,0 +1,104 @@
+"""Many faults in one pytest session, so that each costs a fork and not a start of torch."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import pytest
+from _pytest.runner import runtestprotocol
+
+from ..catalogue.faults import Fault
+from ..catalogue.stack import FEATURES
+from ..support.errors import SetupError
+from ..targets import Target
+from . import effort
+from .cases import case_id, marked
+from .in_process import run_suites
+from .run import Run
+
+
+class Bench:
+    """The collected cases, and a target into which faults can be put."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        self.cases = session.items
+        self._session = session
+        self._run = Run.of(session.config)
+        self.target: Target = self._run.session.target
+        self.stack = self._run.session.started.stack
+        self._sound: dict[pytest.Item, bool] = {}
+
+    def seed(self, fault: Fault | None) -> None:
+        """Raises SetupError if it cannot be applied."""
+        self._run.session.seed(fault)
+
+    def failure_of(self, case: pytest.Item) -> str | None:
+        """The first line of its message, if the case fails."""
+        for report in self._reports(case):
+            if report.failed:
+                crash = getattr(report.longrepr, "reprcrash", None)
+                return str(crash.message if crash else report.longrepr).partition("\n")[0] or "failed"
+        return None
+
+    def sound(self, cases: Iterable[pytest.Item]) -> list[pytest.Item]:
+        """Those that pass with no fault. One that is skipped, or has a known defect, can catch nothing."""
+        self.seed(None)
+        for case in (cases := list(cases)):
+            if case not in self._sound:
+                reports = self._reports(case)
+                if failed := [each for each in reports if each.failed]:
+                    raise SetupError(f"{case_id(case)} fails with no fault:\n{failed[0].longreprtext}")
+                self._sound[case] = all(each.passed for each in reports)
+        return [case for case in cases if self._sound[case]]
+
+    def _reports(self, case: pytest.Item) -> list[pytest.TestReport]:
+        # With the session as the next item, its fixtures stay up and all others are torn down.
+        reports = runtestprotocol(case, log=False, nextitem=self._session)  # type: ignore[arg-type]
+        case._report_sections.clear()
+        return reports
+
+
+def with_bench(arguments: list[str], work: Callable[[Bench], None]) -> None:
+    """Collects the suites with these arguments of pytest's, and calls `work` in place of running them."""
+    errors: list[BaseException] = []
+
+    class Plugin:
+        def pytest_runtestloop(self, session: pytest.Session) -> bool:
+            try:
+                if session.testsfailed:
+                    raise SetupError("the suites cannot be collected: `npu-cts run` shows why")
+                work(Bench(session))
+                Run.of(session.config).session.seed(None)
+            except BaseException as error:
+                errors.append(error)
+            return True
+
+    with effort.without_shrinking():
+        run_suites([*arguments, "--tb=line"], Plugin())
+    if errors:
+        raise errors[0]
+
+
+@dataclass
+class Verdict:
+    fault: Fault
+    caught_by: dict[str, str] = field(default_factory=dict)
+    """Each case that failed, and how."""
+    error: str | None = None
+    not_applicable: str | None = None
+
+    @property
+    def word(self) -> str:
+        if self.error or self.not_applicable:
+            return "error" if self.error else "not applicable"
+        return "caught" if self.caught_by else "survived"
+
+
+def try_fault(bench: Bench, fault: Fault) -> Verdict:
+    if absent := [FEATURES[each] for each in fault.needs if each not in bench.stack.features]:
+        return Verdict(fault, not_applicable=f"{bench.stack.name} lacks {' and '.join(absent)}")
+    try:
+        cases = bench.sound(each for each in bench.cases if fault.requirement in marked(each, "npu_requirement"))
+        bench.seed(fault)
+    except SetupError as error:
+        return Verdict(fault, error=str(error))
+    return Verdict(fault, {str(case_id(each)): failure for each in cases if (failure := bench.failure_of(each))})

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing about NPUs: errors, text, files and processes."""

@@ -1,0 +1,67 @@
+"""The two implementations of Runtime. `hardware` and `emulated` share the one for torch_npu.
+
+Each module has `preload()`, which imports what it needs and touches no device, and a `Backend`.
+"""
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from npu_cts.reference.device.config import MachineConfig
+from npu_cts.reference.device.findings import Finding
+
+from ...catalogue.faults import Fault
+from ...catalogue.stack import Stack
+from .. import Target
+from ..runtime import Model, Runtime
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What one worker process is to host."""
+
+    target: Target
+    ranks: tuple[int, ...]
+    world_size: int
+    machine: MachineConfig
+    shared_folder: Path
+    """The same for all ranks of a case."""
+    dialect: str | None = None
+    """The reference's. By name, as a fault imports the enum again."""
+    fault: Fault | None = None
+    store: tuple[str, int, str] | None = None
+    """Where ranks on several nodes meet: a TCPStore's host and port, and a prefix for their keys."""
+
+
+class Backend(Protocol):
+    def runtime(self, rank: int) -> Runtime: ...
+
+    def leave(self, rank: int) -> None:
+        """Called there after a body has passed: finish its work, and forget its graphs and groups."""
+
+    def take_findings(self) -> Sequence[Finding]: ...
+
+    def trace(self) -> str | None:
+        """The timeline since it was last cleared, if the machine is in this process and is checked."""
+
+    def clear_trace(self) -> None: ...
+
+    def probe(self) -> Stack: ...
+
+
+def module_for(target: Target) -> Any:
+    return importlib.import_module(".reference" if target is Target.REFERENCE else ".torch_npu", __name__)
+
+
+def carrying(plan: Any, model: Model) -> Model:
+    """`model` with an update plan where the tree looks for one."""
+
+    from npu_cts.reference.runtime.graphs import update_plan  # It needs torch, and this module must not.
+
+    def planned(inputs: list[Any]) -> Sequence[Any]:
+        return model(inputs)
+
+    setattr(planned, update_plan.ATTRIBUTE, plan)
+    return planned

@@ -1,0 +1,305 @@
+"""The installed torch_npu as a Runtime. Nothing here depends on whether the CANN beneath it is real."""
+
+import contextlib
+import ctypes
+import importlib
+import importlib.util
+import mmap
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch_npu
+
+from npu_cts.reference.device.findings import Finding
+from npu_cts.reference.runtime.alloc_conf import Dialect, keys_of
+
+from ...catalogue.stack import Stack
+from ...emulator.shim import MARKER_SYMBOL
+from ...emulator.signatures import VALUE_WAIT_CALLS
+from ...support.errors import SetupError
+from .. import Target
+from ..runtime import Model, Runtime
+from . import Placement, carrying
+
+_TREE = "torch_npu.npu._graph_tree"
+_COMPILER = "ascendc"
+_FROM_TORCH_NPU = """
+    device_count current_device set_device synchronize Stream Event ExternalEvent current_stream default_stream
+    set_stream stream memory_stats host_memory_stats empty_cache host_empty_cache NPUGraph graph graph_pool_handle
+    SyncLaunchStream manual_seed mem_get_info memory_snapshot
+""".split()
+
+
+def preload() -> None:
+    importlib.import_module(_TREE)
+
+
+def _cann() -> ctypes.CDLL:
+    return ctypes.CDLL("libascendcl.so")
+
+
+def _cann_is_at_least(version: str) -> bool:
+    return bool(torch_npu.npu.utils._is_gte_cann_version(version, "CANN"))
+
+
+def _has_expandable_pinned_memory() -> bool:
+    """By torch_npu's own rule. Without it the key is accepted, and turned off with a warning."""
+    driver = [int(each) for each in re.findall(r"[0-9]+", torch_npu.npu.utils.get_cann_version("DRIVER"))[:2]]
+    return _cann_is_at_least("8.5.0") and (driver >= [25, 5] or _chip_and_padding()[0].startswith("Ascend950"))
+
+
+def _chip_and_padding() -> tuple[str, int]:
+    """From the 950 and CANN 9.1 on, kernels stay inside their tensors."""
+    name_of_chip = _cann().aclrtGetSocName
+    name_of_chip.restype = ctypes.c_char_p
+    chip = (name_of_chip() or b"unknown").decode()
+    exact = chip.startswith("Ascend950") and _cann_is_at_least("9.1.0")
+    return chip, 0 if exact else 32
+
+
+def _choose_compiler() -> None:
+    # The first recording loads an inductor backend. After the default one, compile() cannot switch.
+    os.environ.setdefault("TORCHINDUCTOR_NPU_BACKEND", _COMPILER)
+
+
+def _store_of(placement: Placement) -> Any:
+    if placement.store is None:
+        # A file needs no port.
+        return dist.FileStore(str(placement.shared_folder / "store"), -1)  # type: ignore[attr-defined]
+    host, port, prefix = placement.store
+    return dist.PrefixStore(prefix, dist.TCPStore(host, port))  # type: ignore[attr-defined]
+
+
+class TorchNpuGroup:
+    def __init__(self, group: Any) -> None:
+        self.group = group
+        self._backend = group._get_backend(torch.device("npu"))
+        self._aborts = 0
+
+    def get_coll_stream_id(self, device: torch.device) -> int:
+        return int(self._backend.get_coll_stream_id(device))
+
+    def get_p2p_stream_id(self, device: torch.device, peer: int, is_batched: int) -> int:
+        return int(self._backend.get_p2p_stream_id(device, peer, is_batched))
+
+    def get_stream_id(self, p2p: bool = False, peer: int = -1) -> int:
+        return int(self._backend._get_stream_id(p2p, peer))
+
+    def abort_hccl_comm(self) -> None:
+        # As reinit_process_group does. A rank that went on too early would read the old communicator's root.
+        self._backend._delete_tcpstore_key()
+        self._backend.abort_hccl_comm("a conformance case asked for it")
+        self._aborts += 1
+        store = dist.distributed_c10d._get_process_group_store(self.group)
+        store.set(f"abort {self._aborts} of {self.group.rank()}", "done")
+        store.wait([f"abort {self._aborts} of {rank}" for rank in range(self.group.size())])
+
+    def all_reduce(self, tensor: torch.Tensor, async_op: bool = False) -> Any:
+        return dist.all_reduce(tensor, group=self.group, async_op=async_op)
+
+    def send(self, tensor: torch.Tensor, peer: int) -> None:
+        dist.send(tensor, dist.get_global_rank(self.group, peer), group=self.group)
+
+    def recv(self, tensor: torch.Tensor, peer: int) -> None:
+        dist.recv(tensor, dist.get_global_rank(self.group, peer), group=self.group)
+
+
+class TorchNpuRuntime:
+    def __init__(self, placement: Placement) -> None:
+        (self.rank,) = placement.ranks
+        self.world_size = placement.world_size
+        self._placement = placement
+        self._groups: list[TorchNpuGroup] = []
+        self._has_compiled = False
+
+    def __getattr__(self, name: str) -> Any:
+        # Looked up on use, so that a release that lacks one fails only the cases that need it.
+        if name in _FROM_TORCH_NPU:
+            return getattr(torch_npu.npu, name)
+        if name in ("npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2"):
+            return getattr(torch_npu, name)
+        raise AttributeError(f"a Runtime has no {name!r}")
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("npu", torch_npu.npu.current_device())
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="npu")
+
+    def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to("npu")
+
+    def empty_pinned(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
+
+    def stream_with_id(self, stream_id: int) -> Any:
+        current = torch_npu.npu.current_stream()
+        return torch_npu.npu.Stream(
+            stream_id=stream_id, device_index=current.device_index, device_type=current.device_type
+        )
+
+    def has_value_waits(self) -> bool:
+        return all(hasattr(_cann(), name) for name in VALUE_WAIT_CALLS)
+
+    def available_streams(self) -> int:
+        torch_npu.npu.synchronize()  # CANN answers for the device of the calling thread's context.
+        count = ctypes.c_uint32()
+        if status := _cann().aclrtGetStreamAvailableNum(ctypes.byref(count)):
+            raise RuntimeError(f"aclrtGetStreamAvailableNum failed with {status}")
+        return count.value
+
+    def set_allocator_settings(self, text: str) -> None:
+        torch_npu.npu.memory._set_allocator_settings(text)
+
+    def update_stream_of(self, graph: Any) -> Any:
+        return graph.graph_dispatch_mode.update_stream
+
+    def scaled_dot_product_attention(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
+
+    def graphify(
+        self,
+        model: Model,
+        *,
+        outputs: int,
+        plan: Any = None,
+        static_inputs: Sequence[int] = (),
+        mutated_inputs: Sequence[int] = (),
+    ) -> Model:
+        _choose_compiler()
+        graphed: Model | None = None
+
+        def call(inputs: list[Any]) -> Sequence[Any]:
+            from torch._inductor.cudagraph_utils import PlaceholderInfo
+
+            nonlocal graphed
+            # The tree wants example inputs, to see which are ints.
+            graphed = graphed or importlib.import_module(_TREE).npugraphify_impl(
+                carrying(plan, model),
+                inputs,
+                tuple(static_inputs),
+                device_index=torch_npu.npu.current_device(),
+                is_backward=False,
+                is_inference=True,
+                mutated_input_idxs=tuple(mutated_inputs),
+                placeholders=[PlaceholderInfo(f"input {index}", None, [], None) for index in range(len(inputs))],
+                stack_traces=[None] * outputs,
+            )
+            return graphed(inputs)
+
+        return call
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        self._has_compiled = True
+        options: dict[str, Any] = {"npu_backend": _COMPILER, "triton.cudagraphs": True}
+        return torch.no_grad()(torch.compile(function, dynamic=True, fullgraph=True, options=options))
+
+    def compile_npugraphs(
+        self, function: Callable[..., torch.Tensor], dynamic: bool = False
+    ) -> Callable[..., torch.Tensor]:
+        _choose_compiler()
+        self._has_compiled = True
+        return torch.compile(function, backend="npugraphs", dynamic=dynamic, fullgraph=True)
+
+    def reset_compiler(self) -> None:
+        torch._dynamo.reset()
+
+    @contextlib.contextmanager
+    def rerecord_limit(self, limit: int) -> Iterator[None]:
+        from torch._dynamo import config as dynamo
+        from torch._inductor import config as inductor
+
+        # The tree has no limit while modules are inlined.
+        setting = {"triton.cudagraph_unexpected_rerecord_limit": limit}
+        with dynamo.patch(inline_inbuilt_nn_modules=False), inductor.patch(setting):
+            yield
+
+    def mark_step_begin(self) -> None:
+        torch.compiler.npugraph_mark_step_begin()  # type: ignore[attr-defined]
+
+    def new_group(self, ranks: Sequence[int] | None = None, buffer_name: str | None = None) -> TorchNpuGroup:
+        if not dist.is_initialized():
+            dist.init_process_group(
+                "hccl", store=_store_of(self._placement), rank=self.rank, world_size=self.world_size
+            )
+        options = None
+        if buffer_name is not None:
+            options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+            options.hccl_config = {"hccl_buffer_name": buffer_name}
+        group = dist.new_group(ranks, backend="hccl", pg_options=options, use_local_synchronization=ranks is not None)
+        self._groups.append(TorchNpuGroup(group))
+        return self._groups[-1]
+
+    def forget_graphs_and_groups(self) -> None:
+        while self._groups and dist.is_initialized():
+            dist.destroy_process_group(self._groups.pop().group)
+        if _TREE in sys.modules:
+            sys.modules[_TREE].reset_npugraph_trees()
+        if self._has_compiled:
+            torch._dynamo.reset()
+            self._has_compiled = False
+
+
+class Backend:
+    def __init__(self, placement: Placement) -> None:
+        emulated = hasattr(_cann(), MARKER_SYMBOL)
+        if emulated != (placement.target is Target.EMULATED):
+            loaded = "the emulator's CANN" if emulated else "a real CANN"
+            raise SetupError(f"the target is {placement.target.value}, but torch_npu has loaded {loaded}")
+        self._runtime = TorchNpuRuntime(placement)
+
+    def runtime(self, rank: int) -> Runtime:
+        return self._runtime
+
+    def leave(self, rank: int) -> None:
+        if torch_npu.npu.is_initialized():
+            torch_npu.npu.synchronize()
+            torch_npu.npu.set_stream(torch_npu.npu.default_stream())
+            torch_npu.npu.set_stream(torch_npu.npu.default_stream(rank))
+            torch_npu.npu.synchronize()
+            self._runtime.forget_graphs_and_groups()
+
+    def take_findings(self) -> Sequence[Finding]:
+        return ()  # Under emulation the server has them.
+
+    def trace(self) -> str | None:
+        return None
+
+    def clear_trace(self) -> None:
+        pass
+
+    def probe(self) -> Stack:
+        """Features are found by their presence, never by their behaviour, so that a broken one still counts."""
+        package = Path(torch_npu.__file__).parent
+        tree = (package / "npu/_graph_tree.py").read_text(encoding="utf-8")
+        with (package / "lib/libtorch_npu.so").open("rb") as file:
+            library = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        present = {
+            "ascendc-backend": (package / "_inductor/ascendc").is_dir(),
+            "coll-stream-id": library.find(b"get_coll_stream_id") >= 0,
+            "deferred-update": "defer_aclgraph_update" in tree,
+            "pinned-background-threads": library.find(b"pinned_use_background_threads") >= 0,
+            "tree-logs": "NPUGRAPH-TREE" in tree,
+            "update-plan": "aclgraph_update_plan" in tree,
+            "value-wait": self._runtime.has_value_waits(),
+            "default-device": _cann_is_at_least("8.3.RC1"),
+            "expandable-pinned": _has_expandable_pinned_memory(),
+        }
+        # Recording imports an inductor backend, and of those only ascendc does without Triton.
+        present["graph-tree"] = present["ascendc-backend"] or importlib.util.find_spec("triton") is not None
+        features = frozenset(name for name, found in present.items() if found)
+        keys = frozenset(key for key in keys_of(Dialect.C10_EXTENDED) if library.find(key.encode()) >= 0)
+        if library.find(b"Unrecognized CachingAllocator option") >= 0:
+            dialect = Dialect.LEGACY
+        else:
+            c10 = [each for each in Dialect if each is not Dialect.LEGACY]
+            dialect = min(c10, key=lambda each: len(keys.symmetric_difference(keys_of(each))))
+        cards = torch_npu.npu.device_count()
+        return Stack(torch.__version__, torch_npu.__version__, cards, features, dialect, keys, *_chip_and_padding())

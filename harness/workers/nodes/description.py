@@ -1,0 +1,45 @@
+"""What a node is made of."""
+
+import platform
+import socket
+from dataclasses import dataclass
+
+from npu_cts.reference.device.config import MachineConfig
+
+from ...catalogue.stack import Stack
+from ...reports.schema import Node
+from ...targets import Target, installed_version, inventory
+from ...targets.inventory import UNKNOWN
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a node tells the first one."""
+
+    node: Node
+    stack: Stack
+    settings: dict[str, str | None]
+    cards: int
+    host: str
+
+
+def describe_node(target: Target, machine: MachineConfig, stack: Stack | None = None, cards: int | None = None) -> Node:
+    """With no stack, as far as it can be known before the target is loaded."""
+    real = target is Target.HARDWARE
+    torch_npu = (stack.torch_npu if stack else installed_version("torch-npu")) or UNKNOWN
+    return Node(
+        chip=stack.chip if stack else UNKNOWN,
+        cards="unknown" if cards is None else cards,
+        driver=inventory.driver_version() if real else "none",
+        firmware=inventory.firmware_version() if real else "none",
+        cann=inventory.cann_version() if real else f"modelled {machine.cann}",
+        torch=stack.torch if stack else installed_version("torch") or UNKNOWN,
+        torch_npu="none" if target is Target.REFERENCE else torch_npu,
+        python=platform.python_version(),
+        architecture=platform.machine(),
+    )
+
+
+def describe_self(target: Target, machine: MachineConfig, stack: Stack, cards: int) -> Description:
+    node = describe_node(target, machine, stack, cards)
+    return Description(node, stack, inventory.settings(), cards, socket.gethostname())

@@ -1,0 +1,87 @@
+"""The latest read and write of each span on each track, and a quick way to those that overlap another."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..spans import Span
+from .clocks import Stamp, Track
+
+_FEW_ACCESSES = 512
+
+
+@dataclass(slots=True)
+class Deed:
+    """One run of a task, or one copy by a host."""
+
+    name: str
+    origin: str | None
+    issued: int
+    """Its place in the order in which work was issued."""
+    stamp: Stamp
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.stamp.track.name}" + (f" ({self.origin})" if self.origin else "")
+
+
+@dataclass(slots=True)
+class Access:
+    deed: Deed
+    span: Span
+    writes: bool
+    recycled: bool = False
+    """Its memory has since gone to another tensor."""
+
+
+class _Accesses:
+    """One track's reads, or its writes. A later one stands for the earlier ones of its span."""
+
+    def __init__(self) -> None:
+        self.latest_tick = 0
+        self.by_span: dict[Span, Access] = {}
+        self._by_magnitude: defaultdict[int, list[Span]] = defaultdict(list)
+        """Sorted. Among spans of like size, only those that start near a range can reach into it."""
+
+    def add(self, access: Access) -> None:
+        if access.span not in self.by_span:
+            bisect.insort(self._by_magnitude[access.span.size.bit_length()], access.span)
+        self.by_span[access.span] = access
+        self.latest_tick = max(self.latest_tick, access.deed.stamp.tick)
+
+    def overlapping(self, span: Span, after_tick: int) -> Iterator[Access]:
+        for magnitude, spans in self._by_magnitude.items():
+            first = bisect.bisect_left(spans, (span.address - (1 << magnitude),))
+            for other in spans[first : bisect.bisect_left(spans, (span.address + span.size,), first)]:
+                access = self.by_span[other]
+                if access.deed.stamp.tick > after_tick and span.overlaps(other):
+                    yield access
+
+
+class History:
+    def __init__(self) -> None:
+        self._accesses: defaultdict[tuple[Track, bool], _Accesses] = defaultdict(_Accesses)
+        self._added_until_forgetting = _FEW_ACCESSES
+
+    @property
+    def has_grown(self) -> bool:
+        return self._added_until_forgetting < 0
+
+    def add(self, access: Access) -> None:
+        self._accesses[access.deed.stamp.track, access.writes].add(access)
+        self._added_until_forgetting -= 1
+
+    def unordered(self, span: Span, stamp: Stamp, with_reads: bool) -> Iterator[Access]:
+        """The accesses to some of these bytes that `stamp` does not follow."""
+        for (track, writes), accesses in self._accesses.items():
+            if (writes or with_reads) and accesses.latest_tick > (known := stamp.knows_of(track)):
+                yield from accesses.overlapping(span, known)
+
+    def forget_until(self, stamp: Stamp) -> None:
+        """Everything still to run follows `stamp`, so nothing can race with what came before it."""
+        everything = [access for accesses in self._accesses.values() for access in accesses.by_span.values()]
+        kept = [access for access in everything if not stamp.follows(access.deed.stamp)]
+        self._accesses.clear()
+        for access in kept:
+            self.add(access)
+        self._added_until_forgetting = _FEW_ACCESSES + 2 * len(kept)

@@ -1,0 +1,1 @@
+"""What the device computes. Each kernel is CPU torch on views of the device's memory."""

@@ -1,0 +1,74 @@
+"""Kernels: CPU torch on views of device memory, run when the scheduler gets to them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..memory import Memory, TensorView
+from ..spans import Span
+from ..tasks import Kernel
+from .rounding import rounds
+
+
+def operator(
+    name: str,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    outputs: Sequence[TensorView | None],
+) -> Kernel:
+    """Call `function` with tensors in place of the views among its arguments, and store what it returns.
+
+    None among the outputs stands for a result that the caller does not want.
+    """
+    args, kwargs, inexact = list(args), dict(kwargs), rounds(function.__name__)
+
+    def work(memory: Memory) -> None:
+        # The thread that happens to run the kernel must not lend it its dispatch modes.
+        with torch._C._DisableTorchDispatch():
+            results = function(*_loaded(args, memory), **{key: _loaded(each, memory) for key, each in kwargs.items()})
+            for output, result in zip(
+                outputs, [results] if isinstance(results, torch.Tensor) else results, strict=True
+            ):
+                if output is not None and result is not None:
+                    store(memory, output, result, inexact)
+
+    reads = [view.span for view in _views_in([*args, *kwargs.values()])]
+    return Kernel(name, work, reads, [output.span for output in outputs if output is not None])
+
+
+def store(memory: Memory, output: TensorView, result: torch.Tensor, inexact: bool) -> None:
+    target = memory.tensor(output)
+    if result.shape != output.shape and result.numel() == target.numel():
+        result = result.reshape(output.shape)  # CANN and torch differ in which dimensions of size 1 they keep.
+    if result.requires_grad:
+        result = result.detach()
+    target.copy_(memory.rounded(result, output.dtype) if inexact else result)
+
+
+def copy(target: int, source: Span) -> Kernel:
+    return Kernel("copy", lambda memory: memory.copy(target, source), [source], [Span(target, source.size)])
+
+
+def staged_copy(target: int, data: bytes) -> Kernel:
+    """A copy from pageable memory, whose bytes are taken when it is issued."""
+    return Kernel("copy", lambda memory: memory.write(target, data), [], [Span(target, len(data))])
+
+
+def fill(target: Span, byte: int) -> Kernel:
+    return Kernel("fill", lambda memory: memory.fill(target, byte), [], [target])
+
+
+def _views_in(values: Sequence[Any]) -> Iterator[TensorView]:
+    for value in values:
+        if isinstance(value, TensorView):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from _views_in(value)
+
+
+def _loaded(value: Any, memory: Memory) -> Any:
+    if isinstance(value, TensorView):
+        return memory.tensor(value)
+    return [_loaded(each, memory) for each in value] if isinstance(value, (list, tuple)) else value

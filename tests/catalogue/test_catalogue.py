@@ -1,0 +1,85 @@
+"""The cases, the requirements, the faults and the releases' data refer to each other correctly."""
+
+import json
+
+import pytest
+
+from npu_cts.harness.catalogue.expectations import known_defects
+from npu_cts.harness.catalogue.faults import REFERENCE, TORCH_NPU, seeded_faults
+from npu_cts.harness.catalogue.releases import pinned_releases
+from npu_cts.harness.catalogue.requirements import AREAS, catalogue
+from npu_cts.harness.catalogue.stack import FEATURES
+
+
+@pytest.fixture(scope="module")
+def cases_by_requirement(new_project):
+    finished = new_project().run("npu-cts", "requirements", "--format=json")
+    assert finished.status == 0, finished
+    return {each["id"]: each["cases"] for each in json.loads(finished.output)}
+
+
+def test_every_case_has_a_requirement_and_every_requirement_a_case(cases_by_requirement):
+    assert cases_by_requirement.keys() == catalogue().keys()
+    assert all(cases_by_requirement.values())
+
+
+def test_a_gap_in_either_direction_is_named_and_fails(project):
+    project.write(
+        "gaps.py",
+        """
+        import pytest
+
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_itemcollected(item):
+            if item.name == "test_there_are_four_sync_launch_streams":
+                item.own_markers.clear()
+            if item.name == "test_the_variable_is_read_once_for_every_device":
+                item.own_markers[:] = [pytest.mark.npu_requirement("no.such-thing").mark]
+        """,
+    )
+    env = {"PYTHONPATH": str(project.folder), "PYTEST_PLUGINS": "gaps"}
+    finished = project.run("npu-cts", "requirements", "G1", env=env)
+    assert finished.status == 1
+    assert "G1   graph.runs-only-on-replay (must)" in finished.output
+    for gap in ("settings.read-once has no case", "sync_launch_streams has no requirement", "names no.such-thing"):
+        assert gap in finished.output
+
+
+def test_an_unknown_requirement_is_a_wrong_call(project):
+    assert project.run("npu-cts", "requirements", "G999").status == 2
+
+
+def test_each_area_is_numbered_from_1_with_no_gap():
+    for area, at_least in zip(AREAS, (46, 33, 28, 12), strict=True):
+        numbers = [each.number for each in catalogue().values() if each.area == area]
+        assert numbers == [f"{area[0].upper()}{index + 1}" for index in range(max(len(numbers), at_least))]
+    assert {each.level for each in catalogue().values()} == {"must", "diagnostic"}
+
+
+def collected(project, expression):
+    finished = project.suites("--collect-only", "-q", "-m", expression, "--npu-target=reference")
+    return {line for line in finished.output.splitlines() if "::" in line}
+
+
+def test_smoke_touches_every_area_and_only_the_opt_in_cases_stay_out_of_npu(project, cases_by_requirement):
+    every_case = {case for cases in cases_by_requirement.values() for case in cases}
+    assert every_case - collected(project, "npu") == collected(project, "npu_exhausting") != set()
+    assert {case.split("/")[0] for case in collected(project, "npu and smoke")} == set(AREAS)
+
+
+def test_the_faults_name_requirements_and_features_that_exist():
+    for fault in seeded_faults().values():
+        assert fault.requirement in catalogue()
+        assert set(fault.needs) <= FEATURES.keys()
+    subjects = [fault.subject for fault in seeded_faults().values()]
+    assert subjects.count(REFERENCE) >= 46
+    assert subjects.count(TORCH_NPU) >= 12
+
+
+def test_the_releases_name_features_and_defects_that_exist(cases_by_requirement):
+    every_case = {case for cases in cases_by_requirement.values() for case in cases}
+    for release in pinned_releases().values():
+        assert release.features <= FEATURES.keys()
+    assert {name for release in pinned_releases().values() for name in release.defects} == known_defects().keys()
+    for expectations in known_defects().values():
+        assert all(any(map(each.names, every_case)) for each in expectations)

@@ -1,0 +1,54 @@
+"""The chip and the CANN version change what torch_npu does, and the suites follow."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from npu_cts.harness.catalogue.expectations import known_defects
+
+BLOCK_FOR_512_BYTES = """
+    import torch, torch_npu
+
+    block = torch.empty(512, dtype=torch.uint8, device="npu")
+    print("block of", torch.npu.memory_allocated())
+"""
+
+
+@pytest.mark.parametrize(("chip", "block"), [("950", 512), ("910b", 1024)])
+def test_only_the_950_does_without_padding(project, chip, block):
+    project.write("script.py", BLOCK_FOR_512_BYTES)
+    finished = project.run("npu-cts", "emulate", "--chip", chip, "--cann=9.1.0", project.bin / "python", "script.py")
+    assert (finished.status, f"block of {block}\n" in finished.output) == (0, True)
+
+
+def test_a_defect_of_the_950_is_expected_on_no_other_chip():
+    expectation, _ = known_defects()["attention-leaves-capture-unjoined"]
+    stacks = [SimpleNamespace(chip=chip, torch_npu="2.13.0", features=()) for chip in ("Ascend950PR", "Ascend910B1")]
+    assert list(map(expectation.holds_on, stacks)) == [True, False]
+
+
+def test_without_value_waits_the_defect_shows_and_gates_are_skipped(project):
+    selection = "with_the_old_lengths or unrecorded_event_holds or takes_two_entries or runs_once_for_each"
+    finished = project.suites("--npu-cann=8.1.RC1", "--npu-profile=full", "-k", selection)
+    assert list(finished.outcomes.values()) == ["passed", "xfailed", "skipped", "skipped"], finished
+    assert finished.status == 1
+    assert "the profile full needs" in finished.output
+    assert "lacks value waits in its CANN" in finished.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--npu-target=reference", "--npu-cann=8.1.RC1"], "the reference needs value waits"),
+        (["--npu-target=emulated", "--npu-dialect=legacy"], "torch_npu has a dialect of its own"),
+    ],
+)
+def test_a_flag_that_does_not_fit_the_target_is_refused(project, arguments, message):
+    finished = project.suites(*arguments)
+    assert (finished.status, message in finished.output) == (pytest.ExitCode.USAGE_ERROR, True)
+
+
+def test_under_the_second_queue_level_only_what_captures_is_skipped(project):
+    finished = project.suites("-m", "smoke", "--npu-target=reference", env={"TASK_QUEUE_ENABLE": "2"})
+    assert (finished.status, set(finished.outcomes.values())) == (0, {"passed", "skipped"})
+    assert "no graph can be captured under TASK_QUEUE_ENABLE=2" in finished.output

@@ -1,0 +1,126 @@
+"""An expected failure must fail, and in the way that is expected."""
+
+import codecs
+
+import pytest
+
+from npu_cts.harness.catalogue.expectations import Expectation
+from npu_cts.harness.catalogue.expectations.user_file import MAX_BYTES, read_expectations
+from npu_cts.harness.support.errors import SetupError
+
+FILE = "allocators/test_settings.py"
+SETTING = f"{FILE}::test_a_setting_is_accepted_or_refused"
+CLEAN = f"""format = 1
+
+[[expectations]]
+case = "{SETTING}"
+reason = "Ticket 12, Größe"
+failure = "RuntimeError: .* stream"
+releases = ["2.13.0"]
+chips = ["910B"]
+"""
+
+
+def read(tmp_path, content):
+    (path := tmp_path / "expected.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_expectations(path)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN,
+        codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "  \r").replace('= "', '=  " '),
+        CLEAN.replace("expectations", "Expectations").replace("case =", "CASE =").replace("format = 1", ""),
+        CLEAN.replace('["2.13.0"]', '"2.13.0"').replace(FILE, f"suites/{FILE}"),
+        CLEAN.replace(FILE, f"{FILE.upper()} ").replace(" = ", "\xa0= ").replace("= 1", '= "1"'),
+    ],
+    ids=["clean", "bom-crlf", "utf-16", "spaces", "capitals", "shorthand", "retyped"],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
+    expected = Expectation(SETTING, "Ticket 12, Größe", "RuntimeError: .* stream", ("2.13.0",), ("910B",))
+    assert read(tmp_path, saved) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (CLEAN.replace('"Ticket 12, Größe"', '" "'), "entry 1: it needs a reason"),
+        (CLEAN + "[[expectations]]\nreason = 'x'", "entry 2: it needs a case"),
+        (CLEAN.replace("failure", "failure_text"), "'failure_text' is not one of"),
+        (CLEAN.replace(".* stream", "("), "unterminated subpattern"),
+        (CLEAN.replace('["2.13.0"]', "[2.13]"), "takes text in quotes"),
+        (CLEAN.replace("format = 1", "format = 2\nnew = 1"), "it has format 2"),
+        (CLEAN.replace("[[expectations]]", "[expectations]"), r"must begin with \[\[expectations"),
+        (CLEAN + "Case = 'x'", "two spellings"),
+        ("", "it is empty"),
+        (CLEAN[:60], "Unterminated|Illegal"),
+        (CLEAN.encode("latin-1"), "can't decode"),
+        ("#" * (MAX_BYTES + 1), "larger than"),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
+    with pytest.raises(SetupError, match=cause):
+        read(tmp_path, content)
+
+
+def test_a_bad_file_ends_the_run_with_status_2_and_no_traceback(project):
+    finished = project.suites("--npu-expectations=absent.toml")
+    assert finished.status == 2, finished
+    assert "cannot use the expectations in absent.toml: No such file" in finished.output
+    assert "Traceback" not in finished.output
+
+
+def run(project, entries, *arguments):
+    lines = (f"[[expectations]]\ncase = '{case}'\nreason = 'ticket 12'\n{rest}\n" for case, rest in entries.items())
+    project.write("expected.toml", "".join(lines))
+    return project.suites("--npu-expectations=expected.toml", "--npu-target=reference", *arguments)
+
+
+def test_an_expected_failure_counts_and_a_pass_or_another_failure_does_not(project):
+    # With this fault, the three cases that give an unknown key fail.
+    entries = {
+        f"{SETTING}[Expandable_segments:True]": "failure = 'DID NOT RAISE'\nchips = ['910b']\nreleases = 'reference'",
+        f"{SETTING}[expandable_segments=True]": "failure = 'something else'",
+        f"{SETTING}[page_size:1g,backend:native]": "chips = ['950']",
+        f"{FILE}::test_a_newer_key_is_checked_where_it_is_known_and_refused_elsewhere": "",
+    }
+    finished = run(project, entries, "--npu-fault=unknown-keys-skipped", "-k", "accepted_or_refused or throw_on")
+    assert list(finished.outcomes.values()) == ["xfailed", "failure", "failure", "failure"], finished
+    assert "passed, but is listed as failing (expected by --npu-expectations): ticket 12" in finished.output
+
+
+@pytest.mark.parametrize("case", [f"{SETTING}[no such setting]", "graphs/test_tree.py::test_gone"])
+def test_an_expectation_that_names_no_case_stops_the_run(project, case):
+    finished = run(project, {case: "releases = '1.0'"}, FILE, "-m", "smoke")
+    assert finished.status == pytest.ExitCode.TESTS_FAILED, finished
+    assert f"names no case: {case}" in finished.output
+
+
+WITH_ANOTHER_STACK = """
+    import dataclasses
+    from npu_cts.harness.catalogue.stack import Stack
+
+    Stack.with_pinned_facts = lambda self: dataclasses.replace(self, {changes})
+"""
+
+
+def on_another_stack(project, changes, *arguments):
+    project.write("plugin.py", WITH_ANOTHER_STACK.format(changes=changes))
+    return project.suites("-p", "plugin", "--npu-target=reference", *arguments, env={"PYTHONPATH": str(project.folder)})
+
+
+def test_a_known_defect_that_has_gone_fails_the_run(project):
+    finished = on_another_stack(project, "pinned=True, defects=('own-stream-defers-reuse',)", "-k", "blocks_own_stream")
+    assert (finished.status, list(finished.outcomes.values())) == (1, ["failure"]), finished
+    assert "passed, but is listed as failing (known defect of the reference runtime)" in finished.output
+
+
+def test_only_a_diagnostic_is_excused_on_a_release_that_is_not_pinned(project):
+    project.write("keys.py", "def pytest_runtest_call(item):\n    item.module.MOST_KEYS = 0")
+    selection = "(new_lengths_reuse or no_key_holds) and not ascendc"
+    finished = on_another_stack(project, "pinned=False", "-p", "keys", "-k", selection)
+    assert list(finished.outcomes.values()) == ["failure", "xfailed"], finished
