@@ -18,7 +18,7 @@ from npu_cts.reference.device.config import MachineConfig
 
 with without_backend_autoload():
     from npu_cts.harness.model_check import preparing, sources
-    from npu_cts.harness.model_check.trial import Trial, run_check
+    from npu_cts.harness.model_check.plan import CheckPlan, run_check
     from npu_cts.reference.programs.folding import fold
     from npu_cts.suites.graphs.small_models import decoder
 
@@ -33,7 +33,7 @@ def checking(started: Started) -> None:
     def check(whole: bool) -> float:
         with tempfile.TemporaryDirectory() as scratch:
             began = time.perf_counter()
-            checks = Trial(model, whole, None, 8, None).checks(Path(scratch, "values.pt"), len(started.cards))
+            checks = CheckPlan(model, whole, None, 8, None).checks(Path(scratch, "values.pt"), len(started.cards))
             results = [run_check(each, started) for each in checks]
             assert {each.outcome for each in results} == {"passed"}, results
             return time.perf_counter() - began

@@ -21,7 +21,7 @@ from mutations import RUNTIME, Mutant, all_mutants
 
 from npu_cts.harness.catalogue.faults import REFERENCE, Edit, Fault
 from npu_cts.harness.plugin.cases import case_id
-from npu_cts.harness.plugin.trials import Bench, with_bench
+from npu_cts.harness.plugin.fault_injection import FaultInjector, with_injector
 from npu_cts.harness.support.errors import SetupError
 
 TARGET_SHARE = 0.9
@@ -35,13 +35,13 @@ class Trace:
     lines: frozenset[str]
 
 
-def on_bench(arguments: list[str], work: Callable[..., Any], *args: Any) -> Any:
+def with_reference(arguments: list[str], work: Callable[..., Any], *args: Any) -> Any:
     results = []
-    with_bench([*arguments, "--npu-target=reference"], lambda bench: results.append(work(bench, *args)))
+    with_injector([*arguments, "--npu-target=reference"], lambda injector: results.append(work(injector, *args)))
     return results[0]
 
 
-def trace_cases(bench: Bench, job: int, jobs: int) -> dict[str, Trace]:
+def trace_cases(injector: FaultInjector, job: int, jobs: int) -> dict[str, Trace]:
     """It also shows that each case passes with no mutant."""
     traces = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -49,35 +49,35 @@ def trace_cases(bench: Bench, job: int, jobs: int) -> dict[str, Trace]:
         tracer = str(Path(__file__).with_name("line_tracer.py"))
         start = f"import runpy; runpy.run_path({tracer!r})['start']({str(RUNTIME)!r}, {str(log)!r})"
         edit = Edit("options", "\n\n@dataclass", f"\n{start}\n@dataclass")  # The line numbers stay as they are.
-        for case in bench.cases[job::jobs]:
-            bench.seed(Fault("tracer", REFERENCE, "", "", (edit,)))
+        for case in injector.cases[job::jobs]:
+            injector.seed(Fault("tracer", REFERENCE, "", "", (edit,)))
             log.write_text("")
             began = time.monotonic()
-            if failure := bench.failure_of(case):
+            if failure := injector.failure_of(case):
                 raise SetupError(f"{case_id(case)} fails with no mutant: {failure}")
             traces[str(case_id(case))] = Trace(time.monotonic() - began, frozenset(log.read_text().split()))
     return traces
 
 
-def loadable(bench: Bench, mutants: Sequence[Mutant], count: int) -> list[Mutant]:
+def loadable(injector: FaultInjector, mutants: Sequence[Mutant], count: int) -> list[Mutant]:
     chosen: list[Mutant] = []
     for mutant in mutants:
         if len(chosen) < count:
             try:
-                bench.seed(mutant.fault())
+                injector.seed(mutant.fault())
                 chosen.append(mutant)
             except SetupError:
                 pass
     return chosen
 
 
-def survivors_among(bench: Bench, mutants: Sequence[Mutant], traces: dict[str, Trace]) -> list[Mutant]:
+def survivors_among(injector: FaultInjector, mutants: Sequence[Mutant], traces: dict[str, Trace]) -> list[Mutant]:
     catches: Counter[tuple[str, str]] = Counter()
-    cases, survivors = {str(case_id(each)): each for each in bench.cases}, []
+    cases, survivors = {str(case_id(each)): each for each in injector.cases}, []
     for mutant in mutants:
         likeliest = sorted(reaching(mutant, traces), key=lambda name: -catches[mutant.file, name])
-        bench.seed(mutant.fault())
-        if catcher := next((name for name in likeliest if bench.failure_of(cases[name])), None):
+        injector.seed(mutant.fault())
+        if catcher := next((name for name in likeliest if injector.failure_of(cases[name])), None):
             catches[mutant.file, catcher] += 1
         else:
             survivors.append(mutant)
@@ -108,9 +108,11 @@ def reaching(mutant: Mutant, traces: dict[str, Trace]) -> list[str]:
 def survivors_of(pool: ProcessPoolExecutor, jobs: int, arguments: list[str], mutants: list[Mutant]) -> list[Mutant]:
     if not mutants:
         return []
-    tracing = [pool.submit(on_bench, arguments, trace_cases, job, jobs) for job in range(jobs)]
+    tracing = [pool.submit(with_reference, arguments, trace_cases, job, jobs) for job in range(jobs)]
     traces = {name: trace for part in tracing for name, trace in part.result().items()}
-    trying = [pool.submit(on_bench, arguments, survivors_among, mutants[job::jobs], traces) for job in range(jobs)]
+    trying = [
+        pool.submit(with_reference, arguments, survivors_among, mutants[job::jobs], traces) for job in range(jobs)
+    ]
     return [mutant for part in trying for mutant in part.result()]
 
 
@@ -128,7 +130,7 @@ def main() -> int:
     random.Random(options.seed).shuffle(population)
 
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        sample = pool.submit(on_bench, [], loadable, population, options.sample).result()
+        sample = pool.submit(with_reference, [], loadable, population, options.sample).result()
         survivors = survivors_of(
             pool, options.jobs, options.cases, sorted(sample, key=lambda each: (each.file, each.line))
         )

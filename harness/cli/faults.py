@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, TextIO
 
 import click
 
-from ..catalogue.faults import REFERENCE, SUBJECTS, fault_named, seeded_faults
+from ..catalogue.faults import REFERENCE, RUNTIMES, fault_named, seeded_faults
 from ..support.errors import SetupError
 
 if TYPE_CHECKING:
-    from ..plugin.trials import Verdict
+    from ..plugin.fault_injection import Verdict
 
 _FAILURE_COLUMNS = 110
 _COLOURS = {"caught": "green", "not applicable": "yellow", "survived": "red", "error": "red"}
@@ -20,17 +20,17 @@ _COLOURS = {"caught": "green", "not applicable": "yellow", "survived": "red", "e
 
 @click.command()
 @click.argument("names", nargs=-1, metavar="[NAME]...")
-@click.option("--only", type=click.Choice(SUBJECTS), help="Just the faults for the reference, or for torch_npu.")
+@click.option("--only", type=click.Choice(RUNTIMES), help="Just the faults for the reference, or for torch_npu.")
 @click.option("--list", "list_only", is_flag=True, help="Describe the faults, and run nothing.")
 def faults(names: tuple[str, ...], only: str | None, list_only: bool) -> None:
     """Put each seeded fault in, and show which cases catch it. torch_npu's run under emulation.
 
     Exits with 1 if one survives, and otherwise with 2 if one could not be tried.
     """
-    from ..plugin.trials import Bench, try_fault, with_bench
+    from ..plugin.fault_injection import FaultInjector, try_fault, with_injector
 
     chosen = [fault_named(name) for name in names] or list(seeded_faults().values())
-    chosen = [fault for fault in chosen if only in (None, fault.subject)]
+    chosen = [fault for fault in chosen if only in (None, fault.runtime)]
     if not chosen:
         raise SetupError(f"none of those faults is for {only}")
     if list_only:
@@ -39,16 +39,16 @@ def faults(names: tuple[str, ...], only: str | None, list_only: bool) -> None:
         return
 
     output, words = sys.stdout, Counter[str]()
-    for subject in dict.fromkeys(fault.subject for fault in chosen):
+    for runtime in dict.fromkeys(fault.runtime for fault in chosen):
 
-        def work(bench: Bench, subject: str = subject) -> None:
-            click.secho(f"Target {bench.target.describe()}", file=output, bold=True)
-            for fault in (each for each in chosen if each.subject == subject):
-                verdict = try_fault(bench, fault)
+        def work(injector: FaultInjector, runtime: str = runtime) -> None:
+            click.secho(f"Target {injector.target.describe()}", file=output, bold=True)
+            for fault in (each for each in chosen if each.runtime == runtime):
+                verdict = try_fault(injector, fault)
                 words[verdict.word] += 1
                 _show(verdict, output)
 
-        with_bench([f"--npu-target={'reference' if subject == REFERENCE else 'emulated'}"], work)
+        with_injector([f"--npu-target={'reference' if runtime == REFERENCE else 'emulated'}"], work)
 
     counts = ", ".join(f"{words[word]} {word}" for word in _COLOURS if words[word] or word == "survived")
     click.secho(f"{len(chosen)} faults: {counts}; no hardware ran", bold=True)

@@ -20,7 +20,7 @@ from ..support.text import one_line, printable
 from .outputs import check_output_file
 
 if TYPE_CHECKING:
-    from ..model_check.trial import Check, Result
+    from ..model_check.plan import Check, Result
     from ..workers.session import Started
 
 _MAX_BATCH = 64
@@ -76,7 +76,7 @@ def model(
         from npu_cts.reference.programs.graph import ModelError
 
         from ..model_check import describing, preparing, sources
-        from ..model_check.trial import Trial
+        from ..model_check.plan import CheckPlan
     if report:
         check_output_file(report, "model report", describing.REPORT_START)
 
@@ -85,18 +85,18 @@ def model(
         with contextlib.closing(session.pool), tempfile.TemporaryDirectory(prefix="npu-cts-model-") as scratch:
             click.echo(f"Exporting {one_line(name)}")
             exported = preparing.exported(source := sources.build(name, batch, weights))
-            trial = Trial(exported, whole, ranks, ranks_per_host, micro_batches)
-            for line in describing.summary(trial):
+            plan = CheckPlan(exported, whole, ranks, ranks_per_host, micro_batches)
+            for line in describing.summary(plan):
                 click.echo(one_line(line))
             outputs = preparing.own_outputs(source, exported.graph) if whole and exported.has_all_weights else None
             click.secho(f"Target {chosen.describe()}", bold=True)
             started = session.started
-            results = _run(trial.checks(Path(scratch, "values.pt"), len(started.cards), outputs), started)
+            results = _run(plan.checks(Path(scratch, "values.pt"), len(started.cards), outputs), started)
     except ModelError as error:
         raise SetupError(one_line(str(error))) from error
 
     if report:
-        text = describing.report(name, trial, exported.has_all_weights, chosen, started.stack, results)
+        text = describing.report(name, plan, exported.has_all_weights, chosen, started.stack, results)
         report.write_text(text, encoding="utf-8")
     counts = Counter[str](each.outcome for each in results)
     tally = ", ".join(f"{counts[word]} {word}" for word in _COLOURS if counts[word])
@@ -105,7 +105,7 @@ def model(
 
 
 def _run(checks: Sequence[Check], started: Started) -> list[Result]:
-    from ..model_check.trial import run_check
+    from ..model_check.plan import run_check
 
     results = []
     for number, check in enumerate(checks, 1):

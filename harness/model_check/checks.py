@@ -11,7 +11,7 @@ from npu_cts.reference.programs.graph import Node
 from ..assertions.graph_watch import watch_graphs
 from ..targets.runtime import Runtime
 from .comparing import OTHER_KERNELS, SAME_KERNELS, compare, require_difference
-from .subject import Loaded, Subject, snapshot
+from .packed import Loaded, PackedModel, snapshot
 
 STEPS = 3
 
@@ -20,9 +20,9 @@ class OperatorFailed(Exception):
     """The target could not run one of the model's operators."""
 
 
-def eager_against_cpu(npu: Runtime, subject: Subject, outputs: Tensors | None = None) -> float:
+def eager_against_cpu(npu: Runtime, packed: PackedModel, outputs: Tensors | None = None) -> float:
     """`outputs` are the module's own, which owe nothing to the export."""
-    model = Loaded(npu, subject)
+    model = Loaded(npu, packed)
     places = {node.name: block.name for block in model.blocks for node in block.nodes}
 
     def one_at_a_time(node: Node, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -33,16 +33,16 @@ def eager_against_cpu(npu: Runtime, subject: Subject, outputs: Tensors | None = 
             raise OperatorFailed(f"aten.{node.operator} in {places[node.name]} failed: {error}") from error
         return results
 
-    actual = model.run(model.upload(subject.inputs(0)), perform=one_at_a_time)
-    expected = Loaded(None, subject).run(subject.inputs(0))
+    actual = model.run(model.upload(packed.inputs(0)), perform=one_at_a_time)
+    expected = Loaded(None, packed).run(packed.inputs(0))
     expected |= {name: each for name, each in (outputs or {}).items() if name in expected}
     return compare(model.blocks, actual, expected, OTHER_KERNELS, "eager against the CPU")
 
 
-def as_one_graph(npu: Runtime, subject: Subject) -> float:
+def as_one_graph(npu: Runtime, packed: PackedModel) -> float:
     """Through the graph tree, which copies the inputs in."""
-    model = Loaded(npu, subject)
-    steps, expected = _steps_and_eager_runs(model, subject)
+    model = Loaded(npu, packed)
+    steps, expected = _steps_and_eager_runs(model, packed)
 
     def function(arguments: list[Any]) -> list[torch.Tensor]:
         given = dict(zip(steps[0], arguments, strict=True))
@@ -63,10 +63,10 @@ def as_one_graph(npu: Runtime, subject: Subject) -> float:
     return compare_steps(model, actual, expected, SAME_KERNELS, "one graph against eager")
 
 
-def as_a_graph_per_block(npu: Runtime, subject: Subject) -> float:
+def as_a_graph_per_block(npu: Runtime, packed: PackedModel) -> float:
     """They share a pool, so each may reuse the memory that the ones before it have done with."""
-    model = Loaded(npu, subject)
-    steps, expected = _steps_and_eager_runs(model, subject)
+    model = Loaded(npu, packed)
+    steps, expected = _steps_and_eager_runs(model, packed)
     static, outputs = snapshot(steps[-1]), Tensors()
     pool, graphs = npu.graph_pool_handle(), [npu.NPUGraph() for _ in model.blocks]
     for block, graph in zip(model.blocks, graphs, strict=True):
@@ -96,8 +96,8 @@ def require_replays(replays: int, calls: int) -> None:
         raise AssertionError(f"{calls} calls made {replays} replays, so the graph was not what ran")
 
 
-def _steps_and_eager_runs(model: Loaded, subject: Subject) -> tuple[list[Tensors], list[Tensors]]:
-    steps = [model.upload(subject.inputs(step)) for step in range(STEPS)]
+def _steps_and_eager_runs(model: Loaded, packed: PackedModel) -> tuple[list[Tensors], list[Tensors]]:
+    steps = [model.upload(packed.inputs(step)) for step in range(STEPS)]
     runs = [model.run(inputs) for inputs in steps]
     require_difference(runs[0], runs[1], SAME_KERNELS, "the rows of the example batch")
     return steps, runs

@@ -17,7 +17,7 @@ from ..assertions.graph_watch import watch_graphs
 from ..targets.runtime import Runtime
 from .checks import STEPS, compare_steps, require_replays
 from .comparing import THROUGH_HALF, require_difference
-from .subject import Loaded, Subject, snapshot
+from .packed import Loaded, PackedModel, snapshot
 
 _OPERATOR = "npu_fused_infer_attention_score_v2"
 _LONGEST_START = 3
@@ -105,11 +105,11 @@ class _Decoder:
         return output.view(batch, tokens, heads, size).transpose(1, 2).to(tensors[0].dtype)
 
 
-def decode_loop(npu: Runtime, subject: Subject) -> float:
-    model = Loaded(npu, subject)
-    decoder = _Decoder(npu, model, self_attentions(subject.folded.graph))
+def decode_loop(npu: Runtime, packed: PackedModel) -> float:
+    model = Loaded(npu, packed)
+    decoder = _Decoder(npu, model, self_attentions(packed.folded.graph))
     steps = [
-        (model.upload(subject.inputs(step)), decoder.positions(step), decoder.lengths(step)) for step in range(STEPS)
+        (model.upload(packed.inputs(step)), decoder.positions(step), decoder.lengths(step)) for step in range(STEPS)
     ]
     expected = [snapshot(decoder.run(*step)) for step in steps]
     stale = decoder.run(*steps[-1][:2], decoder.lengths(STEPS - 2))

@@ -13,14 +13,14 @@ from ..catalogue.stack import Stack
 from ..reports.privacy import scrubbed
 from ..support.text import counted
 from ..targets import Target
-from .trial import Result, Trial
+from .plan import CheckPlan, Result
 
 REPORT_START = '{\n  "model_report"'
 _NAMES_SHOWN = 3
 
 
-def summary(trial: Trial) -> Iterator[str]:
-    folded = trial.folded
+def summary(plan: CheckPlan) -> Iterator[str]:
+    folded = plan.folded
     yield (
         f"{counted(len(folded.nodes), 'operator')} in {counted(len(folded.instances), 'block')}; "
         f"checking {len(folded.graph.nodes)} in {len(folded.blocks)}"
@@ -31,13 +31,15 @@ def summary(trial: Trial) -> Iterator[str]:
         roles = Counter(kind["inputs"].values())
         inputs = ", ".join(f"{roles[role]} {role}" for role in ("carried", "shared", "own") if roles[role])
         yield f"  {len(names):>3} x {shown}: {counted(kind['operators'], 'operator')}; inputs: {inputs or 'none'}"
-    for stage in _stages(trial)[1:]:
+    for stage in _stages(plan)[1:]:
         yield f"Stage {stage['rank']} begins at {stage['blocks'][0]}, {stage['link']}"
-    counts = [f"{count} of {next(iter(shapes.values()))}" for count, shapes in _micro_batches(trial).items()]
-    yield f"Micro-batches: {', '.join(counts)}; using {trial.micro_batches}"
+    counts = [f"{count} of {next(iter(shapes.values()))}" for count, shapes in _micro_batches(plan).items()]
+    yield f"Micro-batches: {', '.join(counts)}; using {plan.micro_batches}"
 
 
-def report(name: str, trial: Trial, real_weights: bool, target: Target, stack: Stack, results: Sequence[Result]) -> str:
+def report(
+    name: str, plan: CheckPlan, real_weights: bool, target: Target, stack: Stack, results: Sequence[Result]
+) -> str:
     record = {
         "model_report": 1,
         "model": scrubbed(name),
@@ -51,9 +53,9 @@ def report(name: str, trial: Trial, real_weights: bool, target: Target, stack: S
             "chip": stack.chip,
         },
         "weights": "the model's" if real_weights else "invented",
-        "kinds": _kinds(trial.folded),
-        "stages": _stages(trial),
-        "micro_batches": {"used": trial.micro_batches, "valid": _micro_batches(trial)},
+        "kinds": _kinds(plan.folded),
+        "stages": _stages(plan),
+        "micro_batches": {"used": plan.micro_batches, "valid": _micro_batches(plan)},
         "checks": [{**asdict(each), "reason": scrubbed(each.reason)} for each in results],
     }
     return json.dumps(record, indent=2) + "\n"
@@ -69,15 +71,15 @@ def _kinds(folded: Folded) -> list[dict[str, Any]]:
     return list(kinds.values())
 
 
-def _stages(trial: Trial) -> list[dict[str, Any]]:
+def _stages(plan: CheckPlan) -> list[dict[str, Any]]:
     return [
         {"rank": rank, "link": stage.link and stage.link.value, "blocks": [block.name for block in stage.blocks]}
-        for rank, stage in enumerate(trial.pipeline.stages)
+        for rank, stage in enumerate(plan.pipeline.stages)
     ]
 
 
-def _micro_batches(trial: Trial) -> dict[int, dict[str, list[int]]]:
+def _micro_batches(plan: CheckPlan) -> dict[int, dict[str, list[int]]]:
     """The shapes of the inputs, of what passes between stages, and of the outputs."""
-    graph = trial.pipeline.folded.graph
-    names = [*graph.inputs, *(name for stage in trial.pipeline.stages for name in stage.received), *graph.outputs]
-    return {count: {name: list(shapes[name]) for name in names} for count, shapes in trial.valid_micro_batches.items()}
+    graph = plan.pipeline.folded.graph
+    names = [*graph.inputs, *(name for stage in plan.pipeline.stages for name in stage.received), *graph.outputs]
+    return {count: {name: list(shapes[name]) for name in names} for count, shapes in plan.valid_micro_batches.items()}

@@ -10,8 +10,8 @@ from npu_cts.reference.programs.execution import Tensors
 from npu_cts.reference.programs.exporting import export
 from npu_cts.reference.programs.graph import Graph, ModelError
 
+from .packed import invented_weight
 from .sources import Source
-from .subject import invented_weight
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from npu_cts.reference.programs.stages import Stage
 
 from ..targets.runtime import Runtime
 from .comparing import SAME_KERNELS, compare, require_difference
-from .subject import Loaded, Subject
+from .packed import Loaded, PackedModel
 
 
-def across_stages(npu: Runtime, subject: Subject, stages: Sequence[Stage], micro_batches: int) -> float:
+def across_stages(npu: Runtime, packed: PackedModel, stages: Sequence[Stage], micro_batches: int) -> float:
     """Every rank has the model's inputs, and gets whatever was computed from the rank before it."""
-    graph, rank, group = subject.folded.graph, npu.rank, npu.new_group()
+    graph, rank, group = packed.folded.graph, npu.rank, npu.new_group()
     rows = graph.batch // micro_batches
-    model, example = Loaded(npu, subject, rows), subject.inputs(0)
+    model, example = Loaded(npu, packed, rows), packed.inputs(0)
     incoming, outgoing = (
         [name for name in stages[at].received if name not in model.executable.constants] if at < len(stages) else []
         for at in (rank, rank + 1)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ..support.lazy import without_backend_autoload
-from . import effort
+from . import example_budget
 from .cases import COLLECTED, SUITES, case_id, uses_workers
 from .options import add_options, any_flag_given
 
@@ -34,7 +34,7 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
-    effort.configure(config)  # Before Hypothesis looks for the profile.
+    example_budget.configure(config)  # Before Hypothesis looks for the profile.
     for marker in (
         "npu: a conformance case for torch_npu",
         "npu_needs(*features): skipped on a stack that lacks one of these features",

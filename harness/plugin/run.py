@@ -21,7 +21,7 @@ from ..support.errors import SetupError
 from ..targets import Target
 from ..workers.race_policy import FOR_OUR_BODIES, RacePolicy
 from ..workers.session import Session, Started
-from . import effort, reproduce
+from . import example_budget, reproduce
 from .cases import COLLECTED, case_id, marked, needs_of, uses_workers
 from .expecting import Expecting
 from .seeding import Seeding, target_for
@@ -65,7 +65,7 @@ class Run:
         Summary.of(config).target = target
         if self._fault is not None:
             config.pluginmanager.register(Seeding(self._fault))
-            (lasting := contextlib.ExitStack()).enter_context(effort.without_shrinking())
+            (lasting := contextlib.ExitStack()).enter_context(example_budget.without_shrinking())
             config.add_cleanup(lasting.close)
 
     @property
@@ -146,7 +146,7 @@ class Run:
 
 
 def _check_flags(option: argparse.Namespace, target: Target, machine: MachineConfig, fault: Fault | None) -> None:
-    if fault is not None and fault.subject != REFERENCE and target is Target.REFERENCE:
+    if fault is not None and fault.runtime != REFERENCE and target is Target.REFERENCE:
         raise SetupError(f"the fault {fault.name} is for torch_npu, which is not installed")
     if option.npu_nodes is not None and target is Target.REFERENCE:
         raise SetupError("--npu-nodes needs torch_npu: the reference's ranks are threads of one process")

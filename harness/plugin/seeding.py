@@ -11,10 +11,10 @@ from .summary import Summary
 
 
 def target_for(fault: Fault, requested: str) -> str:
-    if fault.subject == REFERENCE and requested in ("auto", "reference"):
+    if fault.runtime == REFERENCE and requested in ("auto", "reference"):
         return "reference"
-    if fault.subject == REFERENCE or requested == "reference":
-        raise SetupError(f"the fault {fault.name} is for {fault.subject}, which the {requested} target does not run")
+    if fault.runtime == REFERENCE or requested == "reference":
+        raise SetupError(f"the fault {fault.name} is for {fault.runtime}, which the {requested} target does not run")
     return requested
 
 

@@ -27,7 +27,7 @@ _ADAPTER = "npu_cts.harness.targets.adapters.reference"
 def apply(fault: Fault) -> None:
     """Call it before the backend is made. Raises SetupError if any edit does not fit."""
     try:
-        if fault.subject == REFERENCE:
+        if fault.runtime == REFERENCE:
             _import_reference_again(fault.edits)
         else:
             for place in dict.fromkeys(edit.place for edit in fault.edits):

@@ -1,1 +1,1 @@
-"""Running bodies in supervised worker processes. Only `nursery` and `worker` run outside pytest."""
+"""Running bodies in supervised worker processes. Only `fork server` and `worker` run outside pytest."""

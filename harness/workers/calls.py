@@ -5,17 +5,17 @@ from typing import Any
 
 from ..targets.runtime import Runtime
 
-_subjects: dict[int, Any] = {}
+_remote_objects: dict[int, Any] = {}
 """The object of each rank's open Remote."""
 
 
 def create(npu: Runtime, factory: Callable[..., Any], *args: Any) -> None:
-    _subjects[npu.rank] = factory(npu, *args)
+    _remote_objects[npu.rank] = factory(npu, *args)
 
 
 def step(npu: Runtime, method: str, *args: Any) -> Any:
-    return getattr(_subjects[npu.rank], method)(*args)
+    return getattr(_remote_objects[npu.rank], method)(*args)
 
 
 def forget(npu: Runtime) -> None:
-    del _subjects[npu.rank]
+    del _remote_objects[npu.rank]

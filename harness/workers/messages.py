@@ -17,12 +17,12 @@ STACK_SIGNAL = signal.SIGUSR1
 
 
 @dataclass(frozen=True)
-class Birth:
-    """Asks the nursery for a worker. Its channel, stdout, stderr, stack and status pipes come with this."""
+class ForkRequest:
+    """Asks the fork server for a worker. Its channel, stdout, stderr, stack and status pipes come with this."""
 
     placement: Placement
     environment: dict[str, str]
-    """Added to the nursery's."""
+    """Added to the fork server's."""
     folder: Path
 
 

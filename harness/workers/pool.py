@@ -1,4 +1,4 @@
-"""Where teams come from: nurseries, the emulator, leases, and the idle teams that can be used again."""
+"""Where worker groups come from: fork servers, the emulator, leases, and idle groups that can be used again."""
 
 import contextlib
 import itertools
@@ -17,11 +17,11 @@ from ..emulator.shim import ADDRESS_VARIABLE
 from ..support.cards import VISIBLE_VARIABLE
 from ..targets import Target
 from ..targets.adapters import Placement
+from .fork_servers import ForkServers
 from .leases import Leases
-from .messages import Birth
-from .nurseries import Nurseries
+from .messages import ForkRequest
 from .process import Parent, WorkerProcess
-from .team import Team
+from .worker_group import WorkerGroup
 
 READ_AFTER_IMPORT = {
     "ASCEND_LAUNCH_BLOCKING",
@@ -33,9 +33,9 @@ READ_AFTER_IMPORT = {
     "TASK_QUEUE_ENABLE",
     "TORCH_HCCL_HIGH_PRIORITY",
 }
-"""Variables that still take effect when set after the fork. Any other gets a nursery that started with it."""
+"""Variables that still take effect when set after the fork. Any other gets a fork server that started with it."""
 _DEFAULTS = {
-    # A nursery must have no threads when it forks, and ranks share the cores.
+    # A fork server must have no threads when it forks, and ranks share the cores.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
@@ -43,13 +43,13 @@ _DEFAULTS = {
     "HCCL_HOST_SOCKET_PORT_RANGE": "auto",
     "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
 }
-_MAX_IDLE_TEAMS = 3
+_MAX_IDLE_GROUPS = 3
 _Environment = frozenset[tuple[str, str]]
 
 
 @dataclass(frozen=True)
 class Needs:
-    """Cases with equal needs can use the same team."""
+    """Cases with equal needs can use the same worker group."""
 
     ranks: int
     cards: int
@@ -59,11 +59,11 @@ class Needs:
 
 
 @dataclass(eq=False)
-class Crew:
-    """A team, with all that it holds."""
+class PooledGroup:
+    """A worker group, with all that it holds."""
 
     needs: Needs
-    team: Team
+    group: WorkerGroup
     address: str | None
     resources: contextlib.ExitStack
     cases: dict[str, None] = field(default_factory=dict)
@@ -80,7 +80,7 @@ class Nodes(Protocol):
     def parent_of(self, rank: int, environment: Mapping[str, str]) -> Parent | None:
         """None for a rank of this node."""
 
-    def store_for(self, team: int) -> tuple[str, int, str]: ...
+    def store_for(self, group: int) -> tuple[str, int, str]: ...
 
 
 class Pool:
@@ -89,47 +89,47 @@ class Pool:
         self.leases: Leases | None = None
         self.nodes: Nodes | None = None
         self.late_losses: list[str] = []
-        """Crashes and hangs at the exit of teams that served several cases."""
+        """Crashes and hangs at the exit of worker groups that served several cases."""
         self._target = target
         self._mode = mode
         self._dialect = dialect
         self._emulator: Emulator | None = None
         self._import_address = ""
-        self._nurseries = Nurseries(target, mode)
-        self._idle: list[Crew] = []
-        self._team_numbers = itertools.count()
+        self._fork_servers = ForkServers(target, mode)
+        self._idle: list[PooledGroup] = []
+        self._group_numbers = itertools.count()
 
     @property
     def has_device_model(self) -> bool:
         return self._target is not Target.HARDWARE
 
-    def take(self, needs: Needs, reuse: bool) -> Crew:
-        for crew in self._idle if reuse else ():
-            if crew.needs == needs:
-                self._idle.remove(crew)
-                if crew.team.is_intact and (self._emulator is None or self._emulator.running):
-                    return crew
-                self._retire_idle(crew)
+    def take(self, needs: Needs, reuse: bool) -> PooledGroup:
+        for pooled in self._idle if reuse else ():
+            if pooled.needs == needs:
+                self._idle.remove(pooled)
+                if pooled.group.is_intact and (self._emulator is None or self._emulator.running):
+                    return pooled
+                self._retire_idle(pooled)
                 break
         return self._assemble(needs)
 
     def seed(self, fault: Fault | None) -> None:
-        """Every team from now on has this fault. How the earlier ones would have exited is of no interest."""
+        """Every worker group from now on has this fault. How the earlier ones would have exited is of no interest."""
         while self._idle:
             self._idle.pop().resources.close()
         self.late_losses.clear()
         self.fault = fault
 
-    def keep(self, crew: Crew) -> None:
-        if self._emulator and crew.address:
-            self._emulator.clear_trace(crew.address)
-        self._idle.append(crew)
-        if len(self._idle) > _MAX_IDLE_TEAMS:
+    def keep(self, pooled: PooledGroup) -> None:
+        if self._emulator and pooled.address:
+            self._emulator.clear_trace(pooled.address)
+        self._idle.append(pooled)
+        if len(self._idle) > _MAX_IDLE_GROUPS:
             self._retire_idle(self._idle.pop(0))
         self.yield_cards()
 
     def yield_cards(self) -> None:
-        """Idle teams hold cards, which another process may be waiting for."""
+        """Idle worker groups hold cards, which another process may be waiting for."""
         if self._idle and self.leases and self.leases.are_wanted():
             self.retire_idle()
 
@@ -137,27 +137,27 @@ class Pool:
         while self._idle:
             self._retire_idle(self._idle.pop())
 
-    def take_findings(self, crew: Crew) -> list[Finding]:
-        return self._emulator.take_findings(crew.address) if self._emulator and crew.address else []
+    def take_findings(self, pooled: PooledGroup) -> list[Finding]:
+        return self._emulator.take_findings(pooled.address) if self._emulator and pooled.address else []
 
-    def trace(self, crew: Crew) -> str | None:
-        return self._emulator.trace(crew.address) if self._emulator and crew.address else None
+    def trace(self, pooled: PooledGroup) -> str | None:
+        return self._emulator.trace(pooled.address) if self._emulator and pooled.address else None
 
     def close(self) -> None:
         with contextlib.ExitStack() as everything:
             if self._emulator:
                 everything.callback(self._emulator.close)
-            everything.callback(self._nurseries.close)
-            for crew in self._idle:
-                everything.callback(crew.resources.close)
+            everything.callback(self._fork_servers.close)
+            for pooled in self._idle:
+                everything.callback(pooled.resources.close)
             self._idle, self._emulator = [], None
 
-    def _retire_idle(self, crew: Crew) -> None:
-        with crew.resources:
-            cases = ", ".join(crew.cases)
-            self.late_losses += [f"after running {cases}: {loss}" for loss in crew.team.retire()]
+    def _retire_idle(self, pooled: PooledGroup) -> None:
+        with pooled.resources:
+            cases = ", ".join(pooled.cases)
+            self.late_losses += [f"after running {cases}: {loss}" for loss in pooled.group.retire()]
 
-    def _assemble(self, needs: Needs) -> Crew:
+    def _assemble(self, needs: Needs) -> PooledGroup:
         with contextlib.ExitStack() as resources:
             environment = dict(needs.environment)
             if self.leases:
@@ -173,11 +173,11 @@ class Pool:
                 address = late[ADDRESS_VARIABLE] = emulator.open_machine(needs.machine)
                 resources.callback(emulator.close_machine, address)
                 environment = emulator.environment(environment, self._import_address)
-            nursery = self._nurseries.started_with(environment)
+            fork_server = self._fork_servers.started_with(environment)
 
             workers: list[WorkerProcess] = []
-            team = Team(workers, lambda: emulator.describe(address) if emulator and address else None)
-            resources.callback(team.kill)
+            group = WorkerGroup(workers, lambda: emulator.describe(address) if emulator and address else None)
+            resources.callback(group.kill)
             for placement in self._placements(needs):
                 identity = {
                     "RANK": placement.ranks[0],
@@ -186,9 +186,9 @@ class Pool:
                 }
                 variables = late | {name: str(value) for name, value in identity.items() if needs.ranks > 1}
                 parent = self.nodes and self.nodes.parent_of(placement.ranks[0], environment)
-                workers.append(WorkerProcess(parent or nursery, Birth(placement, variables, needs.folder)))
-            team.await_start()
-            return Crew(needs, team, address, resources.pop_all())
+                workers.append(WorkerProcess(parent or fork_server, ForkRequest(placement, variables, needs.folder)))
+            group.await_start()
+            return PooledGroup(needs, group, address, resources.pop_all())
 
     def _late_names(self, environment: Mapping[str, str]) -> set[str]:
         # We cannot try whether a real CANN reads the visible cards when it is loaded.
@@ -197,7 +197,7 @@ class Pool:
 
     def _placements(self, needs: Needs) -> Iterator[Placement]:
         everyone = tuple(range(needs.ranks))
-        number = next(self._team_numbers)
+        number = next(self._group_numbers)
         placement = Placement(
             self._target, everyone, needs.ranks, needs.machine, Path(f"{number}"), self._dialect, self.fault
         )

@@ -1,4 +1,4 @@
-"""In pytest's process: handles on a nursery and on the workers that it forks."""
+"""In pytest's process: handles on a fork server and on the workers that it forks."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from ..support.channel import Channel
 from ..support.errors import SetupError
 from ..support.interpreter import module_command
 from ..targets import Target
-from .messages import Birth, Signal
+from .messages import ForkRequest, Signal
 
 START_SECONDS = 300
 KEPT_OUTPUT_BYTES = 1 << 20
@@ -65,23 +65,23 @@ class Pipe:
 
 
 class Parent(Protocol):
-    """A nursery, on this node or another."""
+    """A fork server, on this node or another."""
 
     workers: int
 
-    def fork(self, birth: Birth, descriptors: list[int]) -> int: ...
+    def fork(self, fork_request: ForkRequest, descriptors: list[int]) -> int: ...
 
     def signal(self, pid: int, number: int) -> None: ...
 
 
-class NurseryProcess:
+class ForkServerProcess:
     def __init__(self, target: Target, mode: str, environment: Mapping[str, str]) -> None:
         self.workers = 0
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed in close()
         self._control, theirs = Channel.pair()
         with theirs.socket:
             self._process = subprocess.Popen(
-                module_command(f"{__package__}.nursery", str(theirs.fileno()), target.value, mode),
+                module_command(f"{__package__}.fork_server", str(theirs.fileno()), target.value, mode),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
@@ -96,8 +96,8 @@ class NurseryProcess:
     def running(self) -> bool:
         return self._process.poll() is None
 
-    def fork(self, birth: Birth, descriptors: list[int]) -> int:
-        return int(self._exchange(birth, descriptors))
+    def fork(self, fork_request: ForkRequest, descriptors: list[int]) -> int:
+        return int(self._exchange(fork_request, descriptors))
 
     def signal(self, pid: int, number: int) -> None:
         with contextlib.suppress(OSError):
@@ -112,7 +112,7 @@ class NurseryProcess:
             self._process.wait()
         self._output.close()
 
-    def _exchange(self, request: Birth | None, descriptors: list[int] | None = None) -> str | int:
+    def _exchange(self, request: ForkRequest | None, descriptors: list[int] | None = None) -> str | int:
         try:
             if request is not None:
                 self._control.send(request, descriptors or ())
@@ -132,17 +132,17 @@ class NurseryProcess:
 
 
 class WorkerProcess:
-    def __init__(self, nursery: Parent, birth: Birth) -> None:
-        self.ranks = birth.placement.ranks
+    def __init__(self, fork_server: Parent, fork_request: ForkRequest) -> None:
+        self.ranks = fork_request.placement.ranks
         self.threads: dict[int, int] = {}
         self.channel, theirs = Channel.pair()
         self.pipes = self.stdout, self.stderr, self.stacks, self.status = Pipe(), Pipe(), Pipe(), Pipe()
         self.is_connected = True
-        self._nursery = nursery
+        self._fork_server = fork_server
         self._fate: str | None = None
-        nursery.workers += 1
+        fork_server.workers += 1
         try:
-            self._pid = nursery.fork(birth, [theirs.fileno(), *(pipe.writer for pipe in self.pipes)])
+            self._pid = fork_server.fork(fork_request, [theirs.fileno(), *(pipe.writer for pipe in self.pipes)])
         except BaseException:
             self.close()
             raise
@@ -170,10 +170,10 @@ class WorkerProcess:
         return self._fate
 
     def signal(self, number: int) -> None:
-        self._nursery.signal(self._pid, number)
+        self._fork_server.signal(self._pid, number)
 
     def close(self) -> None:
-        self._nursery.workers -= 1
+        self._fork_server.workers -= 1
         self.channel.close()
         for pipe in self.pipes:
             pipe.close()

@@ -16,7 +16,7 @@ from ..support.errors import RankFailure, add_note
 from . import pickling
 from .messages import Ending, Outcome, Records
 from .race_policy import RacePolicy
-from .team import Round
+from .worker_group import Round
 
 _ECHOED_CHARACTERS = 10_000
 TRACE_ATTRIBUTE = "npu_cts_trace"

@@ -15,7 +15,7 @@ from npu_cts.reference.device.config import NAMED_SCHEDULES, MachineConfig
 from ..support.errors import OuterTimeout, RankFailure
 from . import calls, pickling, rewritten
 from .messages import Job
-from .pool import Crew, Needs, Pool, environment_with
+from .pool import Needs, Pool, PooledGroup, environment_with
 from .race_policy import RacePolicy
 from .results import RankResult, judge
 
@@ -34,14 +34,16 @@ def _outer_limit(describe: Callable[[], str]) -> Iterator[None]:
         raise OuterTimeout(f"{timeout}\n{describe()}") from None
 
 
-class _Shift:
-    """One case's use of a crew. After a failure the crew is gone, so the next case gets clean processes."""
+class _Checkout:
+    """One case's use of a worker group. After a failure the group is gone, so the next case gets clean processes."""
 
-    def __init__(self, pool: Pool, crew: Crew, fresh: bool, logs: bool, timeout: float, races: RacePolicy) -> None:
+    def __init__(
+        self, pool: Pool, pooled: PooledGroup, fresh: bool, logs: bool, timeout: float, races: RacePolicy
+    ) -> None:
         self.is_open = True
-        self._pool, self._crew = pool, crew
+        self._pool, self._pooled = pool, pooled
         self._fresh, self._logs, self._timeout, self._races = fresh, logs, timeout, races
-        crew.cases[os.environ.get("PYTEST_CURRENT_TEST", "a case").rpartition(" (")[0]] = None
+        pooled.cases[os.environ.get("PYTEST_CURRENT_TEST", "a case").rpartition(" (")[0]] = None
 
     def run(self, call: bytes, module: str | None, last: bool) -> list[RankResult]:
         __tracebackhide__ = True
@@ -49,11 +51,11 @@ class _Shift:
             raise RuntimeError("these ranks have been closed, or have failed")
         job = Job(call, rewritten.test_modules(module), list(sys.path), self._logs, keeps_state=not last)
         try:
-            with _outer_limit(self._crew.team.stacks):
-                done = self._crew.team.run(job, self._timeout)
-            findings = self._pool.take_findings(self._crew)
-            results = judge(done, findings, self._races, lambda: self._pool.trace(self._crew))
-            if last and self._fresh and (losses := self._crew.team.retire()):
+            with _outer_limit(self._pooled.group.stacks):
+                done = self._pooled.group.run(job, self._timeout)
+            findings = self._pool.take_findings(self._pooled)
+            results = judge(done, findings, self._races, lambda: self._pool.trace(self._pooled))
+            if last and self._fresh and (losses := self._pooled.group.retire()):
                 raise RankFailure("\n\n".join(losses))
         except BaseException:
             self.abandon()
@@ -62,33 +64,33 @@ class _Shift:
             self.abandon()
         elif last:
             self.is_open = False
-            self._pool.keep(self._crew)
+            self._pool.keep(self._pooled)
         return results
 
     def abandon(self) -> None:
         self.is_open = False
-        self._crew.resources.close()
+        self._pooled.resources.close()
 
 
 class Remote:
     """An object that lives on each rank from step to step, for state machines."""
 
-    def __init__(self, shift: _Shift, module: str | None) -> None:
-        self._shift = shift
+    def __init__(self, checkout: _Checkout, module: str | None) -> None:
+        self._checkout = checkout
         self._module = module
 
     @property
     def is_open(self) -> bool:
-        return self._shift.is_open
+        return self._checkout.is_open
 
     def call(self, method: str, *args: Any) -> list[RankResult]:
         __tracebackhide__ = True
-        return self._shift.run(_pickled(calls.step, method, *args), self._module, last=False)
+        return self._checkout.run(_pickled(calls.step, method, *args), self._module, last=False)
 
     def close(self) -> None:
         __tracebackhide__ = True
-        if self._shift.is_open:
-            self._shift.run(_pickled(calls.forget), self._module, last=True)
+        if self._checkout.is_open:
+            self._checkout.run(_pickled(calls.forget), self._module, last=True)
 
     def __enter__(self) -> "Remote":
         return self
@@ -100,7 +102,7 @@ class Remote:
 class Runner:
     def __init__(self, pool: Pool, machine: MachineConfig, cards: int, fresh: bool) -> None:
         self._pool, self._machine, self._cards, self._fresh = pool, machine, cards, fresh
-        self._shifts: list[_Shift] = []
+        self._checkouts: list[_Checkout] = []
         self.race_policy = RacePolicy()
         """For calls that do not say."""
 
@@ -117,14 +119,14 @@ class Runner:
         """Build `factory(npu, *args)` on each rank, and keep it there until the Remote is closed."""
         __tracebackhide__ = True
         call, module = _pickled(calls.create, factory, *args), getattr(factory, "__module__", None)
-        shift = self._begin(**options)
-        shift.run(call, module, last=False)
-        return Remote(shift, module)
+        checkout = self._begin(**options)
+        checkout.run(call, module, last=False)
+        return Remote(checkout, module)
 
     def abandon_open_remotes(self) -> None:
-        while self._shifts:
-            if (shift := self._shifts.pop()).is_open:
-                shift.abandon()
+        while self._checkouts:
+            if (checkout := self._checkouts.pop()).is_open:
+                checkout.abandon()
 
     def _begin(
         self,
@@ -136,7 +138,7 @@ class Runner:
         schedule: str | int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         races: str | None = None,
-    ) -> _Shift:
+    ) -> _Checkout:
         """Rank r runs on device r. In `env`, None unsets a variable. `logs` turns the graph log on."""
         __tracebackhide__ = True
         cards = ranks if cards is None else cards
@@ -152,10 +154,10 @@ class Runner:
             machine = replace(machine, **_PATIENCE_WITH_FAULT)  # type: ignore[arg-type]
             timeout = min(timeout, _TIMEOUT_WITH_FAULT)
         with _outer_limit(lambda: "while waiting for cards or for workers"):
-            crew = self._pool.take(Needs(ranks, cards, environment, Path.cwd(), machine), reuse=not self._fresh)
-        self._shifts = [shift for shift in self._shifts if shift.is_open]
-        self._shifts.append(_Shift(self._pool, crew, self._fresh, logs, timeout, policy))
-        return self._shifts[-1]
+            pooled = self._pool.take(Needs(ranks, cards, environment, Path.cwd(), machine), reuse=not self._fresh)
+        self._checkouts = [checkout for checkout in self._checkouts if checkout.is_open]
+        self._checkouts.append(_Checkout(self._pool, pooled, self._fresh, logs, timeout, policy))
+        return self._checkouts[-1]
 
 
 def _check_options(ranks: int, cards: int, env: Mapping[str, object], schedule: object, timeout: float) -> None:

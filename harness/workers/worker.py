@@ -25,7 +25,7 @@ from ..support.lazy import without_backend_autoload
 from ..targets import patching
 from ..targets.adapters import Backend, module_for
 from . import pickling
-from .messages import STACK_SIGNAL, Birth, Ending, Job, NotReady, Outcome, Ready, WantsExplanation, WantsModule
+from .messages import STACK_SIGNAL, Ending, ForkRequest, Job, NotReady, Outcome, Ready, WantsExplanation, WantsModule
 from .records import RecordCollector
 from .rewritten import TestModuleFinder
 
@@ -42,7 +42,7 @@ def flush_output() -> None:
     _libc.fflush(None)
 
 
-def work(birth: Birth, descriptors: Sequence[int]) -> None:
+def work(fork_request: ForkRequest, descriptors: Sequence[int]) -> None:
     global backend
     connection, stdout, stderr, stacks = descriptors
     for pipe, standard in ((stdout, 1), (stderr, 2)):
@@ -52,19 +52,19 @@ def work(birth: Birth, descriptors: Sequence[int]) -> None:
     # These handlers are in C, so they work while the GIL is held.
     faulthandler.enable(2)
     faulthandler.register(STACK_SIGNAL, stacks)
-    os.chdir(birth.folder)
-    os.environ.update(birth.environment)
+    os.chdir(fork_request.folder)
+    os.environ.update(fork_request.environment)
 
     channel = Channel(socket.socket(fileno=connection))
     try:
         with without_backend_autoload():
-            if birth.placement.fault is not None:
-                patching.apply(birth.placement.fault)
-            backend = module_for(birth.placement.target).Backend(birth.placement)
+            if fork_request.placement.fault is not None:
+                patching.apply(fork_request.placement.fault)
+            backend = module_for(fork_request.placement.target).Backend(fork_request.placement)
     except Exception as error:
         channel.send(NotReady(str(error) if isinstance(error, SetupError) else traceback.format_exc()))
         return
-    _Worker(channel, birth.placement.ranks).serve()
+    _Worker(channel, fork_request.placement.ranks).serve()
 
 
 class _Worker:

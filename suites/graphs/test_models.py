@@ -15,7 +15,7 @@ pytestmark = pytest.mark.npu
 def model(ranks=1):
     with without_backend_autoload():
         from npu_cts.harness.model_check import checks, decode_loop, staged
-        from npu_cts.harness.model_check.subject import Subject
+        from npu_cts.harness.model_check.packed import PackedModel
         from npu_cts.reference.programs.stages import split
         from npu_cts.suites.graphs.small_models import exported_decoder
 
@@ -23,26 +23,26 @@ def model(ranks=1):
     pipeline = split(exported.graph, ranks)
     folded = pipeline.folded
     assert len(folded.blocks) < len(folded.instances), "nothing was folded"
-    subject = Subject(folded, exported.values([*folded.graph.inputs, *folded.graph.weights]))
-    return SimpleNamespace(subject=subject, stages=pipeline.stages, checks=checks, decoding=decode_loop, staged=staged)
+    packed = PackedModel(folded, exported.values([*folded.graph.inputs, *folded.graph.weights]))
+    return SimpleNamespace(packed=packed, stages=pipeline.stages, checks=checks, decoding=decode_loop, staged=staged)
 
 
 @pytest.mark.npu_requirement("model.eager")
 def test_the_folded_model_equals_the_cpu(npu_ranks):
-    npu_ranks(model().checks.eager_against_cpu, model().subject)
+    npu_ranks(model().checks.eager_against_cpu, model().packed)
 
 
 @pytest.mark.npu_captures
 @pytest.mark.npu_needs("graph-tree")
 @pytest.mark.npu_requirement("model.replay", "tree.equals-eager")
 def test_the_folded_model_as_one_graph(npu_ranks):
-    npu_ranks(model().checks.as_one_graph, model().subject)
+    npu_ranks(model().checks.as_one_graph, model().packed)
 
 
 @pytest.mark.npu_captures
 @pytest.mark.npu_requirement("model.replay")
 def test_the_folded_model_as_a_graph_per_block_in_one_pool(npu_ranks):
-    npu_ranks(model().checks.as_a_graph_per_block, model().subject)
+    npu_ranks(model().checks.as_a_graph_per_block, model().packed)
 
 
 @pytest.mark.npu_captures
@@ -50,11 +50,11 @@ def test_the_folded_model_as_a_graph_per_block_in_one_pool(npu_ranks):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.npu_requirement("model.decode", "tree.equals-eager")
 def test_the_folded_model_decodes_with_growing_lengths(npu_ranks, schedule):
-    npu_ranks(model().decoding.decode_loop, model().subject, schedule=schedule)
+    npu_ranks(model().decoding.decode_loop, model().packed, schedule=schedule)
 
 
 @pytest.mark.parametrize(("ranks", "micro_batches"), [(2, 1), (2, 4)])
 @pytest.mark.npu_requirement("model.stages")
 def test_the_staged_model_equals_one_device(npu_ranks, ranks, micro_batches):
     its = model(ranks)
-    npu_ranks(its.staged.across_stages, its.subject, its.stages, micro_batches, ranks=ranks)
+    npu_ranks(its.staged.across_stages, its.packed, its.stages, micro_batches, ranks=ranks)

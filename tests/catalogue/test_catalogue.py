@@ -71,9 +71,9 @@ def test_the_faults_name_requirements_and_features_that_exist():
     for fault in seeded_faults().values():
         assert fault.requirement in catalogue()
         assert set(fault.needs) <= FEATURES.keys()
-    subjects = [fault.subject for fault in seeded_faults().values()]
-    assert subjects.count(REFERENCE) >= 46
-    assert subjects.count(TORCH_NPU) >= 12
+    runtimes = [fault.runtime for fault in seeded_faults().values()]
+    assert runtimes.count(REFERENCE) >= 46
+    assert runtimes.count(TORCH_NPU) >= 12
 
 
 def test_the_releases_name_features_and_defects_that_exist(cases_by_requirement):

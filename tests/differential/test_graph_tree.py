@@ -96,5 +96,5 @@ class TreeMachine(DifferentialMachine):
 
 @pytest.mark.npu_needs("update-plan")
 def test_the_same_decisions_and_values(npu_fresh, npu_stack):
-    subject = functools.partial(Trees, "deferred-update" in npu_stack.features)
-    check_state_machine(lambda: TreeMachine(npu_fresh, npu_stack, subject), 6, steps=60)
+    observer = functools.partial(Trees, "deferred-update" in npu_stack.features)
+    check_state_machine(lambda: TreeMachine(npu_fresh, npu_stack, observer), 6, steps=60)

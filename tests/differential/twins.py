@@ -15,23 +15,23 @@ from npu_cts.reference.runtime.alloc_conf import Dialect
 class Twins:
     """Lives in the worker."""
 
-    def __init__(self, npu: Runtime, dialect: Dialect, subject: Callable[[Any], Any]) -> None:
+    def __init__(self, npu: Runtime, dialect: Dialect, observer: Callable[[Any], Any]) -> None:
         from npu_cts.harness.targets.adapters.reference import lone_runtime
 
-        self._subjects = subject(npu), subject(lone_runtime(os.environ, dialect))
+        self._observers = observer(npu), observer(lone_runtime(os.environ, dialect))
 
     def both(self, method: str, *args: Any) -> tuple[Any, ...]:
-        return tuple(getattr(subject, method)(*args) for subject in self._subjects)
+        return tuple(getattr(observer, method)(*args) for observer in self._observers)
 
 
 class DifferentialMachine(RuleBasedStateMachine):
-    """A rule calls `step` with a method of `subject(npu)`, which returns what a user would see."""
+    """A rule calls `step` with a method of `observer(npu)`, which returns what a user would see."""
 
-    def __init__(self, fresh: Runner, stack: Stack, subject: Callable[[Any], Any], **options: Any) -> None:
+    def __init__(self, fresh: Runner, stack: Stack, observer: Callable[[Any], Any], **options: Any) -> None:
         super().__init__()
         if stack.torch_npu is None:
             raise ValueError("the reference would only be compared with itself")
-        self._twins = fresh.remote(Twins, stack.dialect, subject, **options)
+        self._twins = fresh.remote(Twins, stack.dialect, observer, **options)
 
     @property
     def is_running(self) -> bool:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from npu_cts.harness.model_check import checks
-from npu_cts.harness.model_check.subject import Subject
+from npu_cts.harness.model_check.packed import PackedModel
 from npu_cts.harness.targets.adapters.reference import DIALECT, lone_runtime
 from npu_cts.reference.programs.folding import fold
 from npu_cts.suites.graphs.small_models import exported_decoder
@@ -118,27 +118,27 @@ def test_the_seeded_faults_are_caught_on_the_folded_model(project, fault, case, 
     assert re.search(symptom, finished.output)
 
 
-def small_subject():
+def small_model():
     exported = exported_decoder()
-    return Subject(fold(exported.graph), exported.values([*exported.graph.inputs, *exported.graph.weights]))
+    return PackedModel(fold(exported.graph), exported.values([*exported.graph.inputs, *exported.graph.weights]))
 
 
 def test_a_mismatch_names_the_first_block_that_diverges():
-    npu, subject = lone_runtime({}, DIALECT), small_subject()
+    npu, packed = lone_runtime({}, DIALECT), small_model()
     blocks, replay = [], npu.NPUGraph.replay
 
     def skip_the_third_block(graph):
         blocks.append(graph)
-        if len(blocks) < len(subject.folded.blocks) or graph is not blocks[2]:
+        if len(blocks) < len(packed.folded.blocks) or graph is not blocks[2]:
             replay(graph)
 
     npu.NPUGraph.replay = skip_the_third_block
     with pytest.raises(AssertionError, match=r"step 2: layers\.1 is the first block that diverges"):
-        checks.as_a_graph_per_block(npu, subject)
+        checks.as_a_graph_per_block(npu, packed)
 
 
 def test_the_modules_own_outputs_are_what_eager_must_match():
-    subject = small_subject()
-    wrong = {subject.folded.graph.outputs[0]: torch.zeros(4, 2, 50)}
+    packed = small_model()
+    wrong = {packed.folded.graph.outputs[0]: torch.zeros(4, 2, 50)}
     with pytest.raises(AssertionError, match="epilogue is the first block that diverges"):
-        checks.eager_against_cpu(lone_runtime({}, DIALECT), subject, wrong)
+        checks.eager_against_cpu(lone_runtime({}, DIALECT), packed, wrong)

@@ -264,7 +264,7 @@ def test_spawned_workers_exit_in_full_and_share_no_imports(project):
     assert "killed by SIGABRT at exit" in finished.output
 
 
-def test_the_run_goes_on_when_the_server_or_the_nursery_is_killed(project):
+def test_the_run_goes_on_when_the_server_or_the_fork_server_is_killed(project):
     project.write(
         "test_it.py",
         """
@@ -274,7 +274,7 @@ def test_the_run_goes_on_when_the_server_or_the_nursery_is_killed(project):
         def works(npu):
             assert (npu.to_device(torch.ones(1)) + 1).item() == 2
 
-        @pytest.mark.parametrize("victim", ["emulator.server", "workers.nursery"])
+        @pytest.mark.parametrize("victim", ["emulator.server", "workers.fork server"])
         class TestAfterKilling:
             def test_victim(self, npu_ranks, victim):
                 (ours,) = [each.pid for each in psutil.Process().children() if victim in " ".join(each.cmdline())]
@@ -293,8 +293,8 @@ def test_the_run_goes_on_when_the_server_or_the_nursery_is_killed(project):
     finished = project.pytest()
     assert sorted(finished.outcomes.items()) == [
         ("test_next[emulator.server]", "passed"),
-        ("test_next[workers.nursery]", "passed"),
+        ("test_next[workers.fork server]", "passed"),
         ("test_victim[emulator.server]", "failure"),
-        ("test_victim[workers.nursery]", "failure"),
+        ("test_victim[workers.fork server]", "failure"),
     ], finished
     assert project.processes() == []

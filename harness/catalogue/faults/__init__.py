@@ -8,7 +8,7 @@ from pathlib import Path
 from ...support.data import read_toml
 from ...support.errors import SetupError
 
-REFERENCE, TORCH_NPU = SUBJECTS = ("reference", "torch_npu")
+REFERENCE, TORCH_NPU = RUNTIMES = ("reference", "torch_npu")
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Edit:
 @dataclass(frozen=True)
 class Fault:
     name: str
-    subject: str
+    runtime: str
     bug: str
     requirement: str
     """It is caught when a case for this requirement fails."""
@@ -37,14 +37,14 @@ def seeded_faults() -> dict[str, Fault]:
     return {
         name: Fault(
             name,
-            subject,
+            runtime,
             entry["bug"],
             entry["requirement"],
             tuple(Edit(*each) for each in entry["edits"]),
             tuple(entry.get("needs", ())),
         )
-        for subject in SUBJECTS
-        for name, entry in read_toml(Path(__file__).with_name(f"{subject}.toml")).items()
+        for runtime in RUNTIMES
+        for name, entry in read_toml(Path(__file__).with_name(f"{runtime}.toml")).items()
     }
 
 

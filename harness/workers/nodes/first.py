@@ -11,7 +11,7 @@ from ...catalogue.identity import content_hash
 from ...support.channel import Channel
 from ...support.errors import SetupError
 from ...targets import Target
-from ..messages import Birth, Signal
+from ..messages import ForkRequest, Signal
 from ..process import START_SECONDS
 from . import link
 from .description import Description
@@ -67,13 +67,13 @@ class Cluster:
         except (OSError, EOFError, RuntimeError) as error:
             raise SetupError(f"the nodes cannot be gathered: {error!r}") from error
 
-    def parent_of(self, rank: int, environment: Mapping[str, str]) -> "RemoteNursery | None":
+    def parent_of(self, rank: int, environment: Mapping[str, str]) -> "RemoteForkServer | None":
         """Ranks are dealt out in turn, so any two neighbours are on different nodes."""
         index = rank % self.launch.count
-        return RemoteNursery(self, self.peers[index - 1], environment) if index else None
+        return RemoteForkServer(self, self.peers[index - 1], environment) if index else None
 
-    def store_for(self, team: int) -> tuple[str, int, str]:
-        return self.launch.host, self.launch.port, f"npu-cts/{self._token}/{team}"
+    def store_for(self, group: int) -> tuple[str, int, str]:
+        return self.launch.host, self.launch.port, f"npu-cts/{self._token}/{group}"
 
     def fork(self, peer: Peer, request: link.Fork, descriptors: list[int]) -> int:
         try:
@@ -96,7 +96,7 @@ class Cluster:
                 control.send(link.Farewell(status))
 
 
-class RemoteNursery:
+class RemoteForkServer:
     def __init__(self, cluster: Cluster, peer: Peer, environment: Mapping[str, str]) -> None:
         self.workers = 0
         self._cluster, self._peer = cluster, peer
@@ -107,8 +107,8 @@ class RemoteNursery:
             if environment.get(name) != os.environ.get(name)
         }
 
-    def fork(self, birth: Birth, descriptors: list[int]) -> int:
-        return self._cluster.fork(self._peer, link.Fork(self._changes, birth), descriptors)
+    def fork(self, fork_request: ForkRequest, descriptors: list[int]) -> int:
+        return self._cluster.fork(self._peer, link.Fork(self._changes, fork_request), descriptors)
 
     def signal(self, pid: int, number: int) -> None:
         with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ from npu_cts.reference.device.config import MachineConfig
 from ...support.channel import Channel
 from ...support.errors import SetupError
 from ...targets import Target
-from ..messages import Birth
+from ..messages import ForkRequest
 from .launch import SECRET_VARIABLE
 
 _PROOF_BYTES, _PROOF_SECONDS = 32, 10
@@ -33,7 +33,7 @@ class Fork:
 
     changes: dict[str, str | None]
     """To the node's own environment."""
-    birth: Birth
+    fork_request: ForkRequest
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from ... import targets
 from ...support.cards import VISIBLE_VARIABLE
 from ...support.channel import Channel
 from ...support.errors import SetupError
+from ..fork_servers import ForkServers
 from ..messages import Signal
-from ..nurseries import Nurseries
-from ..process import NurseryProcess
+from ..process import ForkServerProcess
 from ..session import Session
 from . import link
 from .description import describe_self
@@ -46,7 +46,7 @@ class _Host:
     def __init__(self, launch: Launch, port: int, control: Channel, resources: contextlib.ExitStack) -> None:
         self._launch, self._port, self._control, self._resources = launch, port, control, resources
         self._leased: Sequence[int] | None = None
-        self._parents: dict[int, NurseryProcess] = {}
+        self._parents: dict[int, ForkServerProcess] = {}
 
     def serve(self) -> int:
         while not isinstance(request := self._control.receive(), link.Farewell):
@@ -55,8 +55,8 @@ class _Host:
                     self._prepare(request)
                 elif isinstance(request, link.Fork):
                     self._fork(request)
-                elif isinstance(request, Signal) and (nursery := self._parents.get(request.pid)):
-                    nursery.signal(request.pid, request.number)
+                elif isinstance(request, Signal) and (fork_server := self._parents.get(request.pid)):
+                    fork_server.signal(request.pid, request.number)
             except SetupError as error:
                 self._control.send(str(error))
         return request.status
@@ -71,26 +71,30 @@ class _Host:
             lease = leases.acquire(len(started.cards), give_up_others=lambda: None)
             self._resources.callback(lease.release)
             self._leased = lease.cards
-        self._nurseries = self._resources.enter_context(contextlib.closing(Nurseries(target, invitation.mode)))
+        self._fork_servers = self._resources.enter_context(contextlib.closing(ForkServers(target, invitation.mode)))
         self._control.send(describe_self(target, invitation.machine, started.stack, len(started.cards)))
 
     def _fork(self, request: link.Fork) -> None:
         changed = {**os.environ, **self._on_own_cards(request.changes)}
-        nursery = self._nurseries.started_with({name: value for name, value in changed.items() if value is not None})
-        folder = request.birth.folder if request.birth.folder.is_dir() else Path.cwd()
-        birth = replace(request.birth, environment=self._on_own_cards(request.birth.environment), folder=folder)
+        fork_server = self._fork_servers.started_with(
+            {name: value for name, value in changed.items() if value is not None}
+        )
+        folder = request.fork_request.folder if request.fork_request.folder.is_dir() else Path.cwd()
+        fork_request = replace(
+            request.fork_request, environment=self._on_own_cards(request.fork_request.environment), folder=folder
+        )
         pairs = [tuple(each.detach() for each in socket.socketpair()), *(os.pipe() for _ in range(4))]
         ours, theirs = map(list, zip(*pairs, strict=True))
         try:
-            pid = nursery.fork(birth, theirs)
+            pid = fork_server.fork(fork_request, theirs)
         finally:
             for descriptor in theirs:
                 os.close(descriptor)
-        self._parents[pid] = nursery
-        nursery.workers += 1
+        self._parents[pid] = fork_server
+        fork_server.workers += 1
 
         def when_done() -> None:
-            nursery.workers -= 1
+            fork_server.workers -= 1
 
         self._control.send(pid)
         relay_to_first_node(link.dial(self._launch.host, self._port, self._launch.secret), ours, when_done)

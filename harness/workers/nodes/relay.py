@@ -1,4 +1,4 @@
-"""A worker's channel and pipes, carried over one connection, so that it looks like a local one to its team."""
+"""A worker's channel and pipes, carried over one connection, so that it looks like a local one to its worker group."""
 
 import contextlib
 import os

@@ -9,7 +9,7 @@ from ..memory import Memory
 from ..spans import Span
 from ..tasks import Issue, Point, Stream, Task, ValueWait, ValueWrite, WaitFor
 from .clocks import HostTrack, Stamp
-from .history import Access, Deed, History
+from .history import Access, History, Operation
 from .races import Race, rewritten_while_pending
 from .timeline import Timeline
 
@@ -67,7 +67,7 @@ class Checker:
         for stamp in news:
             host.now = host.now.after(stamp)
         host.now = host.now.at(next(self._ticks))
-        self.timeline.add(Deed("wait", None, 0, host.now), news, ())
+        self.timeline.add(Operation("wait", None, 0, host.now), news, ())
         if (history := self._histories[host]).has_grown:
             pending = [stream.issues[0] for stream in busy if stream.track.host is host]
             history.forget_until(min(pending, key=lambda each: each.number).follows if pending else host.now)
@@ -78,8 +78,8 @@ class Checker:
 
     def host_touched(self, host: HostTrack, task: Task, line: str | None) -> None:
         host.now = host.now.at(next(self._ticks))
-        deed = Deed(task.name, line, next(self._issues), host.now)
-        self.timeline.add(deed, (), self._touch(deed, task.reads, task.writes, task.pinned, host.glimpsed))
+        operation = Operation(task.name, line, next(self._issues), host.now)
+        self.timeline.add(operation, (), self._touch(operation, task.reads, task.writes, task.pinned, host.glimpsed))
 
     def host_left(self, host: HostTrack) -> None:
         self._histories.pop(host, None)
@@ -95,13 +95,15 @@ class Checker:
             stamp = stamp.after(each)
         track.now = issue.ran = stamp = stamp.at(next(self._ticks))
 
-        deed = Deed(task.name, issue.origin, issue.number, stamp)
-        findings = self._touch(deed, *self._footprint(task), task.pinned, issue.glimpsed)
+        operation = Operation(task.name, issue.origin, issue.number, stamp)
+        findings = self._touch(operation, *self._footprint(task), task.pinned, issue.glimpsed)
         for span, digest in issue.digests.items():
             in_time = [new for its, new, flag in issue.rewrites if its == span and flag.ran and stamp.follows(flag.ran)]
             if self._memory.digest(span) not in (digest, *in_time):
-                findings += self._report((deed.name, deed.origin, track), rewritten_while_pending(deed, span))
-        self.timeline.add(deed, awaited, findings)
+                findings += self._report(
+                    (operation.name, operation.origin, track), rewritten_while_pending(operation, span)
+                )
+        self.timeline.add(operation, awaited, findings)
         return stamp
 
     def _awaited_by(self, task: Task, stamp: Stamp) -> Sequence[Stamp]:
@@ -109,7 +111,7 @@ class Checker:
             return [task.point.stamp] if task.point.stamp and task.point.stamp.track is not stamp.track else ()
         if isinstance(task, ValueWait):
             writes = self._histories[stamp.track.host].unordered(task.reads[0], stamp, with_reads=False)
-            return sorted((each.deed.stamp for each in writes), key=lambda each: each.tick)[-1:]
+            return sorted((each.operation.stamp for each in writes), key=lambda each: each.tick)[-1:]
         return ()
 
     def _footprint(self, task: Task) -> tuple[Sequence[Span], Sequence[Span]]:
@@ -123,18 +125,23 @@ class Checker:
         return ((), (task.group,)) if task.patches_group else ((*task.reads, task.group), task.writes)
 
     def _touch(
-        self, deed: Deed, reads: Sequence[Span], writes: Sequence[Span], pinned: Sequence[Span], glimpsed: Stamp
+        self,
+        operation: Operation,
+        reads: Sequence[Span],
+        writes: Sequence[Span],
+        pinned: Sequence[Span],
+        glimpsed: Stamp,
     ) -> list[str]:
-        history, findings = self._histories[deed.stamp.track.host], []
+        history, findings = self._histories[operation.stamp.track.host], []
         for spans, writing in ((writes, True), (reads, False)):
             for span in spans:
                 if span.size == 0 or (not writing and span in writes):
                     continue
-                access = Access(deed, span, writing)
-                for earlier in history.unordered(span, deed.stamp, with_reads=writing):
+                access = Access(operation, span, writing)
+                for earlier in history.unordered(span, operation.stamp, with_reads=writing):
                     # An allocator hands a block on once it has seen its last use finish. The new tensor is written
                     # first: by a task, or in pinned memory by the host, which we do not see.
-                    if (writing or earlier.recycled or span in pinned) and glimpsed.follows(earlier.deed.stamp):
+                    if (writing or earlier.recycled or span in pinned) and glimpsed.follows(earlier.operation.stamp):
                         earlier.recycled = True
                     else:
                         race = Race.between(earlier, access)

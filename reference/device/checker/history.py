@@ -12,7 +12,7 @@ _FEW_ACCESSES = 512
 
 
 @dataclass(slots=True)
-class Deed:
+class Operation:
     """One run of a task, or one copy by a host."""
 
     name: str
@@ -27,7 +27,7 @@ class Deed:
 
 @dataclass(slots=True)
 class Access:
-    deed: Deed
+    operation: Operation
     span: Span
     writes: bool
     recycled: bool = False
@@ -47,14 +47,14 @@ class _Accesses:
         if access.span not in self.by_span:
             bisect.insort(self._by_magnitude[access.span.size.bit_length()], access.span)
         self.by_span[access.span] = access
-        self.latest_tick = max(self.latest_tick, access.deed.stamp.tick)
+        self.latest_tick = max(self.latest_tick, access.operation.stamp.tick)
 
     def overlapping(self, span: Span, after_tick: int) -> Iterator[Access]:
         for magnitude, spans in self._by_magnitude.items():
             first = bisect.bisect_left(spans, (span.address - (1 << magnitude),))
             for other in spans[first : bisect.bisect_left(spans, (span.address + span.size,), first)]:
                 access = self.by_span[other]
-                if access.deed.stamp.tick > after_tick and span.overlaps(other):
+                if access.operation.stamp.tick > after_tick and span.overlaps(other):
                     yield access
 
 
@@ -68,7 +68,7 @@ class History:
         return self._added_until_forgetting < 0
 
     def add(self, access: Access) -> None:
-        self._accesses[access.deed.stamp.track, access.writes].add(access)
+        self._accesses[access.operation.stamp.track, access.writes].add(access)
         self._added_until_forgetting -= 1
 
     def unordered(self, span: Span, stamp: Stamp, with_reads: bool) -> Iterator[Access]:
@@ -80,7 +80,7 @@ class History:
     def forget_until(self, stamp: Stamp) -> None:
         """Everything still to run follows `stamp`, so nothing can race with what came before it."""
         everything = [access for accesses in self._accesses.values() for access in accesses.by_span.values()]
-        kept = [access for access in everything if not stamp.follows(access.deed.stamp)]
+        kept = [access for access in everything if not stamp.follows(access.operation.stamp)]
         self._accesses.clear()
         for access in kept:
             self.add(access)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..spans import Span
 from .clocks import HostTrack
-from .history import Access, Deed
+from .history import Access, Operation
 
 
 class Race(NamedTuple):
@@ -15,39 +15,41 @@ class Race(NamedTuple):
 
     @classmethod
     def between(cls, one: Access, other: Access) -> "Race":
-        return cls(one, other) if one.deed.issued < other.deed.issued else cls(other, one)
+        return cls(one, other) if one.operation.issued < other.operation.issued else cls(other, one)
 
     @property
     def identity(self) -> tuple[object, ...]:
         """The same each time round a loop."""
-        return tuple((each.deed.name, each.deed.origin, each.deed.stamp.track, each.writes) for each in self)
+        return tuple(
+            (each.operation.name, each.operation.origin, each.operation.stamp.track, each.writes) for each in self
+        )
 
     def __str__(self) -> str:
         first, second = self
         if first.span.address < 0:
-            clash = f"{first.deed} and {second.deed} can run in either order, so a replay can get another's update"
+            clash = f"{first.operation} and {second.operation} can run in either order, so a replay can get another's update"
         else:
             clash = (
-                f"{first.deed} {_verb(first)} {_bytes(first.span)}, and {second.deed} {_verb(second)} "
+                f"{first.operation} {_verb(first)} {_bytes(first.span)}, and {second.operation} {_verb(second)} "
                 f"{'them' if first.span == second.span else _bytes(second.span)}, in either order"
             )
         return f"{clash}. {self._remedy()}"
 
     def _remedy(self) -> str:
-        awaited, waiting = (each.deed.stamp.track for each in self)
+        awaited, waiting = (each.operation.stamp.track for each in self)
         if isinstance(waiting, HostTrack):
             return f"Synchronise {awaited.name} first."
-        wait = f"Make {waiting.name} wait for {awaited.name} before its {self.second.deed.name}"
+        wait = f"Make {waiting.name} wait for {awaited.name} before its {self.second.operation.name}"
         if self.second.writes and self.second.span.address >= 0:
             return f"{wait}; or, if a freed tensor's block was used again, call record_stream on that tensor."
         return f"{wait}."
 
 
-def rewritten_while_pending(deed: Deed, span: Span) -> str:
-    track = deed.stamp.track
+def rewritten_while_pending(operation: Operation, span: Span) -> str:
+    track = operation.stamp.track
     return (
-        f"{deed} reads {_bytes(span)} of pinned memory, which {track.host.name} rewrote while that was pending. "
-        f"Synchronise {track.name}, or an event recorded after the {deed.name}, before writing there."
+        f"{operation} reads {_bytes(span)} of pinned memory, which {track.host.name} rewrote while that was pending. "
+        f"Synchronise {track.name}, or an event recorded after the {operation.name}, before writing there."
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .clocks import Stamp, Track
-from .history import Deed
+from .history import Operation
 
 _MICROSECONDS_PER_TICK = 10
 
@@ -20,9 +20,11 @@ class Timeline:
         self._entries: deque[tuple[int, Track, str, str | None, Sequence[int], Sequence[str]]] = deque(maxlen=capacity)
         self._added = 0
 
-    def add(self, deed: Deed, awaited: Sequence[Stamp], findings: Sequence[str]) -> None:
+    def add(self, operation: Operation, awaited: Sequence[Stamp], findings: Sequence[str]) -> None:
         ticks = [each.tick for each in awaited] if awaited else ()
-        self._entries.append((deed.stamp.tick, deed.stamp.track, deed.name, deed.origin, ticks, findings or ()))
+        self._entries.append(
+            (operation.stamp.tick, operation.stamp.track, operation.name, operation.origin, ticks, findings or ())
+        )
         self._added += 1
 
     def clear(self) -> None:

@@ -24,17 +24,17 @@ from ..support.descendants import adopt_orphans, die_with_parent, end_descendant
 from ..support.lazy import without_backend_autoload
 from ..targets import Target
 from ..targets.adapters import module_for
-from .messages import Birth, Signal
+from .messages import ForkRequest, Signal
 
 
-class Nursery:
+class ForkServer:
     def __init__(self, control: Channel, scratch: Path) -> None:
         self._control = control
         self._scratch = scratch
         self._status_pipes: dict[int, int] = {}
         self._wake_up, self._waker = socket.socketpair()
 
-    def serve(self) -> tuple[Birth, Sequence[int]] | None:
+    def serve(self) -> tuple[ForkRequest, Sequence[int]] | None:
         """Returns None when pytest has gone. In each new worker it returns what that worker is to be."""
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
@@ -109,24 +109,24 @@ def _preload(target: Target) -> None:
 
 def main(control: Channel, target: Target, preload: bool) -> None:
     adopt_orphans()
-    scratch, nursery_pid = Path(tempfile.mkdtemp(prefix="npu-cts-")), os.getpid()
+    scratch, fork_server_pid = Path(tempfile.mkdtemp(prefix="npu-cts-")), os.getpid()
     # Compiled code from an earlier run would not be this stack's work.
     own_variables = {"TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor")}
     os.environ.update(own_variables)
     try:
         if preload:
             _preload(target)
-        born = Nursery(control, scratch).serve()
+        forked = ForkServer(control, scratch).serve()
     finally:
-        if os.getpid() == nursery_pid:
+        if os.getpid() == fork_server_pid:
             end_descendants()
             shutil.rmtree(scratch, ignore_errors=True)
-    if born is None:
+    if forked is None:
         os._exit(0)
 
     from .worker import flush_output, work
 
-    work(*born)
+    work(*forked)
     if preload:
         # torch_npu shuts down in an exit handler. Unloading torch as well would take longer than the case.
         atexit._run_exitfuncs()

@@ -19,7 +19,7 @@ from ..targets.runtime import Runtime
 
 
 @dataclass(frozen=True)
-class Subject:
+class PackedModel:
     folded: Folded
     values: Mapping[str, torch.Tensor] | Path
     """Of its inputs and weights, or a file of them."""
@@ -49,9 +49,9 @@ def invented_weight(name: str, spec: Spec) -> torch.Tensor:
 class Loaded:
     """On the CPU if there is no runtime."""
 
-    def __init__(self, npu: Runtime | None, subject: Subject, batch: int | None = None) -> None:
-        self.blocks, self._npu = subject.folded.blocks, npu
-        graph, values = subject.folded.graph, subject.load()
+    def __init__(self, npu: Runtime | None, packed: PackedModel, batch: int | None = None) -> None:
+        self.blocks, self._npu = packed.folded.blocks, npu
+        graph, values = packed.folded.graph, packed.load()
         self.weights = self.upload({name: values[name] for name in graph.weights})
         self.executable = Executable(graph, batch or graph.batch, npu.to_device if npu else torch.clone)
 

@@ -23,9 +23,9 @@ from ..workers.race_policy import FOR_OUR_BODIES
 from ..workers.session import Started
 from . import checks
 from .decode_loop import decode_loop, self_attentions
+from .packed import PackedModel
 from .preparing import Exported
 from .staged import across_stages
-from .subject import Subject
 
 _SECONDS_PER_CHECK = 3600
 _NOT_MODELLED = re.compile(
@@ -54,7 +54,7 @@ class Result:
     seconds: float = 0.0
 
 
-class Trial:
+class CheckPlan:
     def __init__(
         self, model: Exported, whole: bool, ranks: int | None, ranks_per_host: int, micro_batches: int | None
     ) -> None:
@@ -79,15 +79,15 @@ class Trial:
         elif ranks == 1:
             obstacle = "there is only one stage"
         self._save_values(file, copies=1 + (1 if obstacle else ranks))
-        subject, staged = Subject(self.folded, file), Subject(self.pipeline.folded, file)
+        packed, staged = PackedModel(self.folded, file), PackedModel(self.pipeline.folded, file)
         no_attention = (
             None if self_attentions(self.folded.graph) else "it has no scaled_dot_product_attention on itself"
         )
         return [
-            Check("eager against the CPU", checks.eager_against_cpu, [subject, outputs]),
-            Check("one graph", checks.as_one_graph, [subject], needs=["graph-tree"]),
-            Check("a graph per block", checks.as_a_graph_per_block, [subject]),
-            Check("decode loop", decode_loop, [subject], 1, ["graph-tree", "update-plan", "value-wait"], no_attention),
+            Check("eager against the CPU", checks.eager_against_cpu, [packed, outputs]),
+            Check("one graph", checks.as_one_graph, [packed], needs=["graph-tree"]),
+            Check("a graph per block", checks.as_a_graph_per_block, [packed]),
+            Check("decode loop", decode_loop, [packed], 1, ["graph-tree", "update-plan", "value-wait"], no_attention),
             Check(
                 "pipeline stages",
                 across_stages,

@@ -37,7 +37,7 @@ class Round:
     stderr: dict[tuple[int, ...], tuple[str, int]] = field(default_factory=dict)
 
 
-class Team:
+class WorkerGroup:
     def __init__(self, workers: Sequence[WorkerProcess], describe_device: Callable[[], str | None]) -> None:
         self._workers = workers
         self._describe_device = describe_device

@@ -10,13 +10,13 @@ from ..catalogue.faults import Fault
 from ..catalogue.stack import FEATURES
 from ..support.errors import SetupError
 from ..targets import Target
-from . import effort
+from . import example_budget
 from .cases import case_id, marked
 from .in_process import run_suites
 from .run import Run
 
 
-class Bench:
+class FaultInjector:
     """The collected cases, and a target into which faults can be put."""
 
     def __init__(self, session: pytest.Session) -> None:
@@ -57,7 +57,7 @@ class Bench:
         return reports
 
 
-def with_bench(arguments: list[str], work: Callable[[Bench], None]) -> None:
+def with_injector(arguments: list[str], work: Callable[[FaultInjector], None]) -> None:
     """Collects the suites with these arguments of pytest's, and calls `work` in place of running them."""
     errors: list[BaseException] = []
 
@@ -66,13 +66,13 @@ def with_bench(arguments: list[str], work: Callable[[Bench], None]) -> None:
             try:
                 if session.testsfailed:
                     raise SetupError("the suites cannot be collected: `npu-cts run` shows why")
-                work(Bench(session))
+                work(FaultInjector(session))
                 Run.of(session.config).session.seed(None)
             except BaseException as error:
                 errors.append(error)
             return True
 
-    with effort.without_shrinking():
+    with example_budget.without_shrinking():
         run_suites([*arguments, "--tb=line"], Plugin())
     if errors:
         raise errors[0]
@@ -93,12 +93,12 @@ class Verdict:
         return "caught" if self.caught_by else "survived"
 
 
-def try_fault(bench: Bench, fault: Fault) -> Verdict:
-    if absent := [FEATURES[each] for each in fault.needs if each not in bench.stack.features]:
-        return Verdict(fault, not_applicable=f"{bench.stack.name} lacks {' and '.join(absent)}")
+def try_fault(injector: FaultInjector, fault: Fault) -> Verdict:
+    if absent := [FEATURES[each] for each in fault.needs if each not in injector.stack.features]:
+        return Verdict(fault, not_applicable=f"{injector.stack.name} lacks {' and '.join(absent)}")
     try:
-        cases = bench.sound(each for each in bench.cases if fault.requirement in marked(each, "npu_requirement"))
-        bench.seed(fault)
+        cases = injector.sound(each for each in injector.cases if fault.requirement in marked(each, "npu_requirement"))
+        injector.seed(fault)
     except SetupError as error:
         return Verdict(fault, error=str(error))
-    return Verdict(fault, {str(case_id(each)): failure for each in cases if (failure := bench.failure_of(each))})
+    return Verdict(fault, {str(case_id(each)): failure for each in cases if (failure := injector.failure_of(each))})
