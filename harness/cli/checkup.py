@@ -17,7 +17,7 @@ from npu_cts.reference.runtime.alloc_conf import NPU_VARIABLE, SHARED_VARIABLE, 
 from .. import targets
 from ..catalogue.releases import pinned_releases
 from ..catalogue.stack import Stack
-from ..emulator import shim
+from ..emulator.shim.building import find_compiler
 from ..support.cards import VISIBLE_VARIABLE, visible_cards
 from ..support.errors import SetupError
 from ..targets import Target, installed_version, inventory
@@ -75,7 +75,7 @@ def _series(version: str) -> str:
 
 def _of_emulation() -> Iterator[Problem]:
     try:
-        shim.find_compiler()
+        find_compiler()
     except SetupError as error:
         yield Problem(str(error), "install gcc or clang, or use --npu-target reference")
 

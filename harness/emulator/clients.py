@@ -10,6 +10,7 @@ import torch
 
 from npu_cts.reference.device.collectives import Communicator
 from npu_cts.reference.device.errors import Code, DeviceError
+from npu_cts.reference.device.findings import Origin
 from npu_cts.reference.device.host import Host
 from npu_cts.reference.device.spans import Span
 from npu_cts.reference.device.tasks import Kernel, Stream
@@ -52,7 +53,7 @@ class Pages:
 
 
 class CurrentCall(threading.local):
-    line: str | None = None
+    line: Origin | None = None
     """The client's line of Python behind the call that this thread is serving."""
 
 

@@ -11,7 +11,7 @@ from npu_cts.reference.device.errors import Code, DeviceError
 from npu_cts.reference.device.memory import TensorView
 
 from .dtypes import ACL_DTYPES
-from .wire import Payload
+from .wire import Payload, origin_in
 
 # NCHW, NHWC, ND, NCDHW and NCL only name the axes. The other formats move elements about.
 _PLAIN_FORMATS = (0, 1, 2, 30, 47)
@@ -74,7 +74,7 @@ def _text(blob: bytes) -> str:
 
 _BLOB_DECODERS: dict[str, Callable[[bytes], object]] = {
     "str": _text,
-    "line": lambda blob: blob.decode(errors="replace"),
+    "line": origin_in,
     "arguments": bytes,
     "ints": _ints,
     "tensor": _tensor,

@@ -10,7 +10,8 @@ from npu_cts.reference.device.findings import Finding
 from . import calls
 from .clients import HANDLERS, Caller
 from .decoding import decode, skip
-from .signatures import HANDLE_KINDS, SIGNATURES, Answer, Signature
+from .parameters import HANDLE_KINDS, Answer, Signature
+from .signatures import SIGNATURES
 from .wire import BATCH, STREAM_IS_FULL, Payload
 
 _HCCL_INTERNAL_ERROR = 4
@@ -39,7 +40,7 @@ def _refuse(caller: Caller, signature: Signature, error: DeviceError) -> None:
     text = error.reason if signature.name.startswith("npu_cts") else f"{signature.name}: {error.reason}"
     if error.code is Code.NOT_MODELLED:
         # Kept, so that a case which expects an error cannot pass on this one.
-        caller.host.machine.note(Finding("failure", text))
+        caller.host.machine.note(Finding("failure", text, is_model_gap=True))
     status = _HCCL_INTERNAL_ERROR if signature.name.startswith("Hccl") else error.code
     caller.wire.done(status, f"npu-cts emulator: {text}")
 

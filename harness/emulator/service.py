@@ -15,6 +15,7 @@ from ..support.channel import Channel
 from ..support.errors import SetupError
 from ..support.interpreter import module_command
 from . import shim
+from .shim.building import build
 
 _REPLY_SECONDS = 120
 _BACKLOG = 1024
@@ -23,7 +24,7 @@ _BACKLOG = 1024
 class Emulator:
     def __init__(self, config: MachineConfig | None = None) -> None:
         """Its machines must all have the CANN version of `config`, which decides what the libraries export."""
-        self._cann_home = shim.build(config or MachineConfig())
+        self._cann_home = build(config or MachineConfig())
         self._control, theirs = Channel.pair()
         with theirs.socket:
             self._process = subprocess.Popen(

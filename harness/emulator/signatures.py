@@ -1,63 +1,10 @@
 """Every function that the stand-in libraries export, but the operators. The C shim and the server are built from it.
 
 torch_npu switches features on when it finds a symbol, so this list is also the emulated CANN's profile.
-A parameter is `kind name`, or `out kind` for a result. The server never sees one whose name starts with `_`.
 """
 
-import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
-from enum import Enum
-
-WORD_TYPES = {
-    "bool": "bool",
-    "i8": "int8_t",
-    "i32": "int32_t",
-    "u32": "uint32_t",
-    "i64": "int64_t",
-    "u64": "uint64_t",
-}
-REAL_TYPES = {"f32": "float", "f64": "double"}
-HANDLE_KINDS = ("stream", "event", "graph", "group", "comm", "pages")
-DESCRIPTOR_KINDS = ("tensor", "tensors", "scalar", "ints", "arguments")
-"""Built and kept by the shim, and sent whole with the call that uses them."""
-IMPLICIT_KINDS = ("line", "in_python")
-"""Not in the C function. The shim adds the line of Python that is calling, or whether the thread is Python's."""
-
-
-class Answer(Enum):
-    STATUS = "status"
-    """The server carries the call out, and gives an error code or 0."""
-    TEXT = "text"
-    """The server gives a string."""
-    ACCEPTED = "accepted"
-    """The call tunes or describes something that the model does not have. The shim returns 0."""
-    REFUSED = "refused"
-    """Exported because torch_npu binds it when it loads. Calling it fails, with its name."""
-
-
-@dataclass(frozen=True)
-class Parameter:
-    kind: str
-    name: str
-    is_result: bool = False
-
-
-@dataclass(frozen=True)
-class Signature:
-    name: str
-    parameters: tuple[Parameter, ...] = ()
-    answer: Answer = Answer.STATUS
-
-
-@functools.cache
-def parameters_of(text: str) -> tuple[Parameter, ...]:
-    pairs = [each.split() for each in text.split(",") if each.strip()]
-    return tuple(
-        Parameter(second, f"result{index}", is_result=True) if first == "out" else Parameter(first, second)
-        for index, (first, second) in enumerate(pairs)
-    )
-
+from .operators.signatures import OPERATOR_SIGNATURES
+from .parameters import Answer, Signature, signatures_of
 
 _COPY = "u64 target, u64 capacity, u64 source, u64 size, i32 direction, line line"
 _FILL = "u64 target, u64 capacity, i32 value, u64 size, line line"
@@ -133,11 +80,6 @@ CALLS = {
     "aclmdlRICaptureTaskGrpEnd": "stream stream, out group",
     "aclmdlRICaptureTaskUpdateBegin": "stream stream, group group",
     "aclmdlRICaptureTaskUpdateEnd": "stream stream, line line",
-    # Operators
-    "npu_cts_check_operator": "u64 operator, arguments arguments",
-    "npu_cts_result_shape": "tensor out, out bytes, out u64",
-    "aclopCompileAndExecute": "str operator",
-    "aclopCompileAndExecuteV2": "str operator",
     # Collectives
     "HcclGetRootInfo": "out bytes",
     "HcclCommInitRootInfo": "u32 size, str root, u32 rank, out comm",
@@ -162,35 +104,21 @@ CALLS = {
 VALUE_WAIT_CALLS = ("aclrtValueWait", "aclrtValueWrite")
 
 _ACCEPTED = """
-    aclAppLog aclFinalize aclSetCompileopt aclrtDeviceEnablePeerAccess aclrtSetDeviceSatMode
+    aclAppLog aclFinalize aclrtDeviceEnablePeerAccess aclrtSetDeviceSatMode
     aclrtSetOpExecuteTimeOut aclrtSetOpWaitTimeout aclrtSetStreamAttribute aclrtSetStreamFailureMode
-    HcclSetConfig MsprofRegisterCallback
-
-    aclCreateDataBuffer aclCreateTensorDesc aclDestroyDataBuffer aclDestroyTensorDesc aclSetTensorDescName
-    aclSetTensorFormat aclSetTensorPlaceMent aclSetTensorShape aclopCreateAttr aclopDestroyAttr
-    aclopSetAttrBool aclopSetAttrDataType aclopSetAttrFloat aclopSetAttrInt aclopSetAttrListBool
-    aclopSetAttrListFloat aclopSetAttrListInt aclopSetAttrListListInt aclopSetAttrString
-    aclGetTensorDescDimV2 aclGetTensorDescFormat aclGetTensorDescNumDims aclGetTensorDescType
+    HcclSetConfig
 """
-# The second group only describes a legacy operator. The refusal comes when it is run, and can name it.
 
 _REFUSED = """
-    MsprofGetHashId MsprofReportAdditionalInfo MsprofReportApi MsprofReportCompactInfo MsprofSysCycleTime
     aclmdlFinalizeDump aclmdlInitDump aclmdlSetDump aclrtBinaryGetFunction aclrtBinaryLoadFromData
     aclrtDeviceGetBareTgid aclrtGetFunctionAddr aclrtMemExportToShareableHandle
     aclrtMemImportFromShareableHandle aclrtMemSetPidToShareableHandle aclrtProcessReport
     rtDevBinaryRegister rtFunctionRegister rtGetC2cCtrlAddr rtKernelLaunch
 """
 
-
-def _all_signatures() -> Iterator[Signature]:
-    yield Signature("aclrtGetSocName", answer=Answer.TEXT)
-    for name, parameters in CALLS.items():
-        yield Signature(name, parameters_of(parameters))
-    for names, answer in ((_ACCEPTED, Answer.ACCEPTED), (_REFUSED, Answer.REFUSED)):
-        for name in names.split():
-            yield Signature(name, answer=answer)
-
-
-SIGNATURES = tuple(_all_signatures())
+SIGNATURES = (
+    Signature("aclrtGetSocName", answer=Answer.TEXT),
+    *signatures_of(CALLS, _ACCEPTED, _REFUSED),
+    *OPERATOR_SIGNATURES,
+)
 """A call travels as its index here."""

@@ -5,8 +5,11 @@ or a blob with its size before it. A reply is three words, kind, value and size.
 by that many bytes, and READ is answered with them.
 """
 
+import functools
 import socket
 import struct
+
+from npu_cts.reference.device.findings import Origin
 
 ABSENT = (1 << 64) - 1
 """The size of a null blob, and the index of the request with which a process introduces itself."""
@@ -88,3 +91,10 @@ class Wire:
         if len(data) < size:
             raise EOFError
         return data
+
+
+@functools.lru_cache(maxsize=4096)
+def origin_in(blob: bytes) -> Origin:
+    """Decode what put_line in the shim sends: the name of torch_npu's function or nothing, a space, and the line."""
+    call, _, line = blob.decode(errors="replace").partition(" ")
+    return Origin(line, call or None)

@@ -1,5 +1,7 @@
 """The plugin's flags."""
 
+import argparse
+
 import pytest
 
 from npu_cts.reference.device.config import CANN_VERSIONS, CHIPS, MachineConfig, parse_schedule
@@ -15,6 +17,17 @@ _FLAGS = """
 def any_flag_given(config: pytest.Config) -> bool:
     """Every flag's default is None, so that this can tell."""
     return any(config.getoption(f"npu_{flag}") is not None for flag in _FLAGS)
+
+
+def machine_for(option: argparse.Namespace) -> MachineConfig:
+    """Return the device model that the flags ask for."""
+    given = {
+        "schedule": option.npu_schedule,
+        "perturbed": option.npu_perturb,
+        "chip": option.npu_chip,
+        "cann": option.npu_cann,
+    }
+    return MachineConfig(**{name: value for name, value in given.items() if value is not None})
 
 
 def add_options(parser: pytest.Parser) -> None:

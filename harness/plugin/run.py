@@ -24,6 +24,7 @@ from ..workers.session import Session, Started
 from . import example_budget, reproduce
 from .cases import COLLECTED, case_id, marked, needs_of, uses_workers
 from .expecting import Expecting
+from .options import machine_for
 from .seeding import Seeding, target_for
 from .spanning import cluster_of
 from .summary import Summary
@@ -47,7 +48,7 @@ class Run:
         option = config.option
         self._expecting = Expecting(_users_expectations(option))
         cards, requested = option.npu_devices, option.npu_target or "auto"
-        self.machine, self.target = _machine_for(option), targets.wanted(requested, cards is not None)[0]
+        self.machine, self.target = machine_for(option), targets.wanted(requested, cards is not None)[0]
         try:
             if cards is not None and cards < 1:
                 raise SetupError(f"--npu-devices must be at least 1, not {cards}")
@@ -157,16 +158,6 @@ def _check_flags(option: argparse.Namespace, target: Target, machine: MachineCon
             raise SetupError(f"--npu-{flag} changes the device model, which the hardware target does not use")
     if target is Target.REFERENCE and not machine.has_value_waits:
         raise SetupError(f"the reference needs value waits, which CANN {option.npu_cann} lacks")
-
-
-def _machine_for(option: argparse.Namespace) -> MachineConfig:
-    given = {
-        "schedule": option.npu_schedule,
-        "perturbed": option.npu_perturb,
-        "chip": option.npu_chip,
-        "cann": option.npu_cann,
-    }
-    return MachineConfig(**{name: value for name, value in given.items() if value is not None})
 
 
 def _users_expectations(option: argparse.Namespace) -> list[Expectation]:

@@ -99,8 +99,10 @@ def _problems(target: Target) -> list[str]:
         return []
     problems = [] if _has_torch_npu() else [_NO_TORCH_NPU]
     if target is Target.EMULATED:
+        from ..emulator.shim.building import find_compiler
+
         try:
-            shim.find_compiler()
+            find_compiler()
         except SetupError as error:
             problems.append(str(error))
         return problems

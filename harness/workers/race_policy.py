@@ -19,10 +19,11 @@ class RacePolicy:
             raise ValueError(f"races must be 'fail' or 'report', not {races!r}")
         return replace(self, looks=self.looks or races is not None, reports=races == "report" and has_device_model)
 
+    def excuses(self, race: Finding) -> bool:
+        return self.excuses_known and is_on_generator_state(race)
+
     def fails_on(self, finding: Finding) -> bool:
-        if finding.kind != "race":
-            return True
-        return not (self.reports or (self.excuses_known and is_on_generator_state(finding.text)))
+        return finding.kind != "race" or not (self.reports or self.excuses(finding))
 
 
 FOR_OUR_BODIES = RacePolicy(looks=True, excuses_known=True)

@@ -34,6 +34,8 @@ class RankResult:
     _records: Records = field(repr=False)
     races: Sequence[str] | None = None
     """With races="report", those of all ranks. None where nothing looked for them, as on a card."""
+    race_findings: Sequence[Finding] = field(default=(), repr=False)
+    """The races as data, with those that are excused as a known defect. This is for the suites' own cases."""
 
     @property
     def log(self) -> Log:
@@ -68,7 +70,8 @@ def judge(
         tally.add(each.comparisons)
     raised = [each for each in outcomes if each.ending is Ending.RAISED]
     findings = [*findings, *(finding for each in outcomes for finding in each.findings)]
-    races = [each.text for each in findings if each.kind == "race"] if policy.reports else None
+    races = [each for each in findings if each.kind == "race"]
+    reported = [each.text for each in races if not policy.excuses(each)] if policy.reports else None
     found = [f"the device model found a {each}" for each in findings if policy.fails_on(each)]
     if done.losses or raised or found:
         # A crash comes first, as it makes other ranks raise. Then the lowest rank, so that the choice is stable.
@@ -93,7 +96,7 @@ def judge(
     for ending, stop in ((Ending.XFAILED, pytest.xfail), (Ending.SKIPPED, pytest.skip)):
         if reasons := [f"rank {each.rank}: {each.text}" for each in outcomes if each.ending is ending]:
             stop("; ".join(reasons))
-    return [_result_of(outcome, done, races) for outcome in outcomes]
+    return [_result_of(outcome, done, reported, races) for outcome in outcomes]
 
 
 def _exception_of(outcome: Outcome) -> BaseException:
@@ -104,7 +107,7 @@ def _exception_of(outcome: Outcome) -> BaseException:
     return error
 
 
-def _result_of(outcome: Outcome, done: Round, races: Sequence[str] | None) -> RankResult:
+def _result_of(outcome: Outcome, done: Round, reported: Sequence[str] | None, races: Sequence[Finding]) -> RankResult:
     try:
         value = pickling.loads(outcome.payload)
     except Exception as error:
@@ -115,7 +118,7 @@ def _result_of(outcome: Outcome, done: Round, races: Sequence[str] | None) -> Ra
         gap = f"its first {dropped} bytes were not kept" if dropped else None
         return Log(f"{name} of rank {outcome.rank}", text.splitlines(), gap)
 
-    return RankResult(outcome.rank, value, output("stdout"), output("stderr"), outcome.records, races)
+    return RankResult(outcome.rank, value, output("stdout"), output("stderr"), outcome.records, reported, races)
 
 
 def _echo_output(done: Round) -> None:

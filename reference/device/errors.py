@@ -38,6 +38,11 @@ class DeviceError(RuntimeError):
         return f"{self.reason} (error code is {self.code.value})"
 
 
+def is_model_gap(error: BaseException) -> bool:
+    """Tell whether the error says only that the model lacks something, and so nothing about the program."""
+    return isinstance(error, DeviceError) and error.code is Code.NOT_MODELLED
+
+
 def require(condition: object, reason: str, code: Code = Code.INVALID_ARGUMENT) -> None:
     if not condition:
         raise DeviceError(code, reason)

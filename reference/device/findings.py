@@ -1,15 +1,46 @@
-"""What the device model found wrong with a program. Importable without torch."""
+"""What the device model found wrong with a program. This module can be imported without torch."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+
+class Origin(NamedTuple):
+    """The place in a Python program from which a task was issued."""
+
+    line: str
+    """The file and line of the user's own code."""
+    call: str | None = None
+    """The function of torch_npu that issued the task, if the user's line did not issue it directly."""
+
+
+@dataclass(frozen=True)
+class RacingAccess:
+    """One side of a race."""
+
+    task: str
+    track: str
+    """The name of the stream that ran the task, or of the host if it touched the memory itself."""
+    issued_at: Origin | None
+    captured_at: Origin | None
+    """This is set if the task ran in a replay, whose place is then `issued_at`."""
+    address: int
+    size: int
+    writes: bool
 
 
 @dataclass(frozen=True)
 class Finding:
-    """Kept whether or not a host ever heard of it."""
+    """A finding is kept whether or not a host ever heard of it.
+
+    The text is for people. Whatever decides a verdict must read the other fields, so that the text can be reworded.
+    """
 
     kind: Literal["deadlock", "stall", "failure", "race"]
     text: str
+    accesses: tuple[RacingAccess, ...] = ()
+    """A race has its two sides here, with the one that was issued first in front."""
+    is_model_gap: bool = False
+    """Whether the program failed only because it asked for something that the model lacks."""
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.text}"

@@ -10,6 +10,7 @@ from weakref import WeakSet
 from .checker.clocks import HostTrack, Track
 from .checker.origins import calling_line
 from .errors import Code, DeviceError, require
+from .findings import Origin
 from .graphs import CapturedPoint, CaptureMode, Graph, TaskGroup
 from .machine import Machine
 from .tasks import Kernel, Point, Stream, Task, Timestamp, WaitFor
@@ -31,7 +32,7 @@ class Host:
         machine: Machine,
         name: str,
         cards: Sequence[int] | None = None,
-        locate: Callable[[], str | None] = calling_line,
+        locate: Callable[[], Origin | None] = calling_line,
     ) -> None:
         """`locate` gives the line of Python behind the call that is being made."""
         self.machine = machine

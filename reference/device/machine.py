@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from .checker.checker import Checker
 from .checker.clocks import HostTrack, Track
 from .config import MachineConfig
-from .errors import Code, DeviceError
-from .findings import Finding
+from .errors import Code, DeviceError, is_model_gap
+from .findings import Finding, Origin
 from .memory import Memory
 from .schedules import Schedule, schedule_for
 from .tasks import Missing, Point, Stream, Task, Wait
@@ -38,7 +38,7 @@ class Machine:
         if self.is_full(stream):
             self.wait([Point(stream, stream.completed + len(stream.queue) - self.config.queue_depth + 1)])
 
-    def enqueue(self, stream: Stream, tasks: Sequence[Task], line: str | None = None) -> None:
+    def enqueue(self, stream: Stream, tasks: Sequence[Task], origin: Origin | None = None) -> None:
         """Queue tasks without regard to the queue's depth."""
         with self.lock:
             stream.raise_if_failed()
@@ -47,7 +47,7 @@ class Machine:
                 task.enqueued(stream)
                 self._busy[stream] = None
                 if self.checker:
-                    self.checker.issue(stream, task, line)
+                    self.checker.issue(stream, task, origin)
             while chosen := self._schedule.runs_after_launch(self._runnable(self._busy)):
                 self._step(chosen)
             self.lock.notify_all()
@@ -185,7 +185,8 @@ class Machine:
     def _failure_of(self, task: Task, stream: Stream, error: Exception) -> DeviceError:
         if isinstance(error, DeviceError) and error.code in (Code.TASK_FAILED, Code.SYNC_TIMEOUT):
             return error  # Passed on from the stream that this one waited for.
-        return self._report(Finding("failure", f"{task.name} on {stream.name} failed: {error}"))
+        text = f"{task.name} on {stream.name} failed: {error}"
+        return self._report(Finding("failure", text, is_model_gap=is_model_gap(error)))
 
     def _sit_out(self, pending: Sequence[Stream], deadlines: dict[Missing, float]) -> None:
         """Nothing that the wait needs can run: let other hosts issue what is missing, or give up."""

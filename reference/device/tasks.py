@@ -10,6 +10,7 @@ from enum import Enum, IntEnum
 
 from .checker.clocks import Stamp, Track
 from .errors import DeviceError
+from .findings import Origin
 from .memory import Memory
 from .spans import Span
 
@@ -19,7 +20,7 @@ class Issue:
     """What the race checker notes when a task joins a stream."""
 
     number: int
-    origin: str | None
+    origin: Origin | None
     follows: Stamp
     """All that the host had done or waited for by then."""
     glimpsed: Stamp
@@ -100,7 +101,7 @@ class Wait:
 class Task:
     """One entry of a stream. As it is, it does nothing."""
 
-    captured_at: str | None = None
+    captured_at: Origin | None = None
     group: Span | None = None
     """Stands for the task group that it follows or patches, which the race checker treats as memory."""
     patches_group = False

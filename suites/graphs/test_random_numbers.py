@@ -81,7 +81,7 @@ def test_nothing_that_a_capture_queued_can_overwrite_a_replays_seed(npu_ranks):
             assert_close(got, expected, EXACT)
 
     (result,) = npu_ranks(body, races="report")
-    assert not result.races, f"the replay is in a race: {result.races[0]}"
+    assert not result.race_findings, f"the replay is in a race: {result.race_findings[0].text}"
 
 
 @pytest.mark.npu_requirement("graph.refused-while-capturing")

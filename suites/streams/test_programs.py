@@ -7,7 +7,6 @@ from hypothesis import given
 
 from npu_cts.fixtures import NOT_BLOCKING, SCHEDULES, Tolerance, assert_close, assert_differs, gate, torch, watch_graphs
 from npu_cts.fixtures.properties import across_processes
-from npu_cts.harness.catalogue.known_races import is_on_generator_state
 from npu_cts.suites.streams import programs
 from npu_cts.suites.streams.programs import FIRST, SECOND, TOTAL, TWO_BRANCHES
 
@@ -134,5 +133,4 @@ def test_any_split_program_races_if_and_only_if_an_event_is_missing(npu_ranks, c
     if not program.unordered():
         assert result.value == [programs.on_lists(program, programs.inputs_of(step)) for step in range(STEPS)]
     if result.races is not None:
-        races = [each for each in result.races if not is_on_generator_state(each)]
-        assert bool(races) == bool(program.unordered()), races
+        assert bool(result.races) == bool(program.unordered()), result.races

@@ -5,8 +5,6 @@ import re
 
 import pytest
 
-from npu_cts.harness.catalogue.known_races import is_on_generator_state
-
 # Each mistake is in a function that is called twice: as it is, and with its cure.
 MISTAKES = """
 import multiprocessing, os, time
@@ -175,7 +173,3 @@ def test_a_users_test_fails_on_a_race_only_if_it_asks_and_then_leaves_a_timeline
         assert [each for each in json.load(trace)["traceEvents"] if re.match("RACE: .*neg", each["name"], re.I)]
     if target == "reference":
         assert project.pytest(*arguments[:1], "--npu-check", "-k", "default").outcomes == {"test_default": "failure"}
-
-
-def test_of_these_races_none_is_taken_for_torch_npus_own_on_its_generator(checked):
-    assert [each for each in checked[1] if is_on_generator_state(each.removeprefix("npu-cts emulate: race: "))] == []

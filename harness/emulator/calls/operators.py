@@ -3,7 +3,7 @@
 import struct
 import traceback
 
-from npu_cts.reference.device.errors import Code, DeviceError
+from npu_cts.reference.device.errors import Code, DeviceError, is_model_gap
 from npu_cts.reference.device.findings import Finding
 from npu_cts.reference.device.memory import TensorView
 from npu_cts.reference.device.tasks import Kernel, Stream
@@ -50,8 +50,10 @@ def launch_batch(caller: Caller, batch: Payload) -> bool:
             except Exception as error:
                 if stream.failure is None:
                     reason = error.reason if isinstance(error, DeviceError) else traceback.format_exc()
-                    machine.note(finding := Finding("failure", f"{_NAMES[operator]} on {stream.name}: {reason}"))
-                    machine.abandon([stream], DeviceError(Code.TASK_FAILED, finding.text))
+                    text = f"{_NAMES[operator]} on {stream.name}: {reason}"
+                    is_ours = is_model_gap(error) or not isinstance(error, DeviceError)
+                    machine.note(Finding("failure", text, is_model_gap=is_ours))
+                    machine.abandon([stream], DeviceError(Code.TASK_FAILED, text))
             is_full = is_full or machine.is_full(stream)
     return is_full and not may_block
 

@@ -15,7 +15,7 @@ from npu_cts.reference.device.memory import Memory, TensorView
 from npu_cts.reference.device.tasks import Kernel
 
 from ..decoding import decode, skip
-from ..signatures import parameters_of
+from ..parameters import parameters_of
 from ..wire import Payload
 from .table import OPERATORS, SIZED_BY_DATA, UPDATABLE_OPERATORS
 

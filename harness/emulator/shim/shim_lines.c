@@ -15,19 +15,30 @@ static bool is_python_thread(void) { return Py_IsInitialized && Py_IsInitialized
 
 static void put_in_python(struct buffer *buffer) { put_word(buffer, !Py_IsInitialized || is_python_thread()); }
 
+/* Copies the name of the frame's function if that is one of torch_npu's. It tells its own tasks from the user's. */
+static void name_call(void *code, const char *path, char *call, size_t size) {
+    if (!path || !strstr(path, "torch_npu/")) return;
+    void *name = PyObject_GetAttrString(code, "co_name");
+    const char *text = name ? PyUnicode_AsUTF8(name) : NULL;
+    if (text) snprintf(call, size, "%s", text);
+    else PyErr_Clear();
+    Py_DecRef(name);
+}
+
 /* Never on torch_npu's own threads: the main one can hold the GIL while it waits for them. */
 static void put_line(struct buffer *buffer) {
-    char line[TEXT_BYTES];
+    char line[TEXT_BYTES], call[64] = "";
     bool found = false;
     if (thread_connection() >= 0 && machine_is_checked && is_python_thread()) {
         int state = PyGILState_Ensure();
-        void *frame = PyEval_GetFrame();
+        void *innermost = PyEval_GetFrame(), *frame = innermost;
         for (Py_IncRef(frame); frame;) {
             void *code = PyFrame_GetCode(frame), *file = PyObject_GetAttrString(code, "co_filename");
             const char *path = file ? PyUnicode_AsUTF8(file) : NULL;
             if (!path) PyErr_Clear();
+            if (frame == innermost) name_call(code, path, call, sizeof call);
             found = path && !is_library(path);
-            if (found) snprintf(line, sizeof line, "%s:%d", path, PyFrame_GetLineNumber(frame));
+            if (found) snprintf(line, sizeof line, "%s %s:%d", call, path, PyFrame_GetLineNumber(frame));
             void *outer = found ? NULL : PyFrame_GetBack(frame);
             Py_DecRef(file);
             Py_DecRef(code);

@@ -1,10 +1,11 @@
 """The race checker. It follows a run, and finds the accesses that another legal order would swap."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from ..findings import Finding
+from ..findings import Finding, Origin
 from ..memory import Memory
 from ..spans import Span
 from ..tasks import Issue, Point, Stream, Task, ValueWait, ValueWrite, WaitFor
@@ -29,9 +30,8 @@ class Checker:
         self._pinned_readers: dict[Issue, None] = {}
         self._reported: set[object] = set()
 
-    def issue(self, stream: Stream, task: Task, line: str | None) -> None:
+    def issue(self, stream: Stream, task: Task, origin: Origin | None) -> None:
         host = stream.track.host
-        origin = f"captured at {task.captured_at}" + f", replayed at {line}" * bool(line) if task.captured_at else line
         issue = Issue(next(self._issues), origin, host.now, host.glimpsed)
         stream.issues.append(issue)
         if task.pinned:
@@ -76,9 +76,9 @@ class Checker:
         for point in points:
             host.glimpsed = host.glimpsed.after(point.stamp) if point.stamp else host.glimpsed
 
-    def host_touched(self, host: HostTrack, task: Task, line: str | None) -> None:
+    def host_touched(self, host: HostTrack, task: Task, origin: Origin | None) -> None:
         host.now = host.now.at(next(self._ticks))
-        operation = Operation(task.name, line, next(self._issues), host.now)
+        operation = Operation(task.name, origin, next(self._issues), host.now)
         self.timeline.add(operation, (), self._touch(operation, task.reads, task.writes, task.pinned, host.glimpsed))
 
     def host_left(self, host: HostTrack) -> None:
@@ -95,14 +95,13 @@ class Checker:
             stamp = stamp.after(each)
         track.now = issue.ran = stamp = stamp.at(next(self._ticks))
 
-        operation = Operation(task.name, issue.origin, issue.number, stamp)
+        operation = Operation(task.name, issue.origin, issue.number, stamp, task.captured_at)
         findings = self._touch(operation, *self._footprint(task), task.pinned, issue.glimpsed)
         for span, digest in issue.digests.items():
             in_time = [new for its, new, flag in issue.rewrites if its == span and flag.ran and stamp.follows(flag.ran)]
             if self._memory.digest(span) not in (digest, *in_time):
-                findings += self._report(
-                    (operation.name, operation.origin, track), rewritten_while_pending(operation, span)
-                )
+                identity = (operation.name, operation.place, track)
+                findings += self._report(identity, functools.partial(rewritten_while_pending, operation, span))
         self.timeline.add(operation, awaited, findings)
         return stamp
 
@@ -145,7 +144,7 @@ class Checker:
                         earlier.recycled = True
                     else:
                         race = Race.between(earlier, access)
-                        findings += self._report(race.identity, race)
+                        findings += self._report(race.identity, race.finding)
                 history.add(access)
         return findings
 
@@ -160,12 +159,13 @@ class Checker:
             if any(map(span.overlaps, written)) and digest == self._memory.digest(span)
         ]
 
-    def _report(self, identity: object, race: object) -> list[str]:
+    def _report(self, identity: object, make_finding: Callable[[], Finding]) -> list[str]:
+        """Note a race the first time that it is met. A loop meets it again and again, so it is worded only then."""
         if identity in self._reported:
             return []
         if len(self._reported) >= MAX_RACES:
             self._note(Finding("race", f"there are more than these {MAX_RACES}"))
             return []
         self._reported.add(identity)
-        self._note(finding := Finding("race", str(race)))
+        self._note(finding := make_finding())
         return [finding.text]

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ..findings import Origin, RacingAccess
 from ..spans import Span
 from .clocks import Stamp, Track
 
@@ -16,13 +17,22 @@ class Operation:
     """One run of a task, or one copy by a host."""
 
     name: str
-    origin: str | None
+    origin: Origin | None
     issued: int
     """Its place in the order in which work was issued."""
     stamp: Stamp
+    captured_at: Origin | None = None
+
+    @property
+    def place(self) -> str | None:
+        """Where the user's code issued it, in words."""
+        if self.captured_at is None:
+            return self.origin.line if self.origin else None
+        replayed = f", replayed at {self.origin.line}" if self.origin else ""
+        return f"captured at {self.captured_at.line}{replayed}"
 
     def __str__(self) -> str:
-        return f"{self.name} on {self.stamp.track.name}" + (f" ({self.origin})" if self.origin else "")
+        return f"{self.name} on {self.stamp.track.name}" + (f" ({self.place})" if self.place else "")
 
 
 @dataclass(slots=True)
@@ -32,6 +42,12 @@ class Access:
     writes: bool
     recycled: bool = False
     """Its memory has since gone to another tensor."""
+
+    def described(self) -> RacingAccess:
+        """Return it as plain data, which can leave the machine's process."""
+        operation, span = self.operation, self.span
+        places = operation.origin, operation.captured_at
+        return RacingAccess(operation.name, operation.stamp.track.name, *places, span.address, span.size, self.writes)
 
 
 class _Accesses:

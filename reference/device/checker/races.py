@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..findings import Finding, RacingAccess
 from ..spans import Span
 from .clocks import HostTrack
 from .history import Access, Operation
@@ -21,13 +22,17 @@ class Race(NamedTuple):
     def identity(self) -> tuple[object, ...]:
         """The same each time round a loop."""
         return tuple(
-            (each.operation.name, each.operation.origin, each.operation.stamp.track, each.writes) for each in self
+            (each.operation.name, each.operation.place, each.operation.stamp.track, each.writes) for each in self
         )
+
+    def finding(self) -> Finding:
+        return Finding("race", str(self), (self.first.described(), self.second.described()))
 
     def __str__(self) -> str:
         first, second = self
         if first.span.address < 0:
-            clash = f"{first.operation} and {second.operation} can run in either order, so a replay can get another's update"
+            both = f"{first.operation} and {second.operation}"
+            clash = f"{both} can run in either order, so a replay can get another's update"
         else:
             clash = (
                 f"{first.operation} {_verb(first)} {_bytes(first.span)}, and {second.operation} {_verb(second)} "
@@ -45,12 +50,14 @@ class Race(NamedTuple):
         return f"{wait}."
 
 
-def rewritten_while_pending(operation: Operation, span: Span) -> str:
+def rewritten_while_pending(operation: Operation, span: Span) -> Finding:
     track = operation.stamp.track
-    return (
+    text = (
         f"{operation} reads {_bytes(span)} of pinned memory, which {track.host.name} rewrote while that was pending. "
         f"Synchronise {track.name}, or an event recorded after the {operation.name}, before writing there."
     )
+    rewrite = RacingAccess("write", track.host.name, None, None, span.address, span.size, writes=True)
+    return Finding("race", text, (Access(operation, span, writes=False).described(), rewrite))
 
 
 def _verb(access: Access) -> str:

@@ -23,7 +23,7 @@ class Timeline:
     def add(self, operation: Operation, awaited: Sequence[Stamp], findings: Sequence[str]) -> None:
         ticks = [each.tick for each in awaited] if awaited else ()
         self._entries.append(
-            (operation.stamp.tick, operation.stamp.track, operation.name, operation.origin, ticks, findings or ())
+            (operation.stamp.tick, operation.stamp.track, operation.name, operation.place, ticks, findings or ())
         )
         self._added += 1
 

@@ -1,0 +1,88 @@
+"""Compiles the stand-in CANN libraries once, and keeps them in the cache."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from npu_cts.reference.device.config import MachineConfig
+
+from ...support.cache import cache_folder
+from ...support.errors import SetupError
+from . import LIBRARY_NAME
+from .source import source
+
+_CANN_LIBRARIES = (
+    "ascendcl",
+    "hccl",
+    "acl_op_compiler",
+    "ge_runner",
+    "graph",
+    "acl_tdt_channel",
+    "opapi",
+    "nnopbase",
+)
+# torch_npu looks for these under ASCEND_HOME_PATH, and needs nothing in them.
+_CANN_FOLDERS = ("runtime", "compiler", "opp")
+
+
+def find_compiler() -> list[str]:
+    if sys.platform != "linux":
+        raise SetupError("the emulator runs only on Linux, as torch_npu does")
+    name, *flags = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    path = shutil.which(name)
+    if path is None:
+        raise SetupError(
+            f"the emulator needs a C compiler, and {name!r} is not on PATH: install gcc or clang, or set CC"
+        )
+    return [path, *flags]
+
+
+def build(config: MachineConfig) -> Path:
+    """The folder that stands in for a CANN installation, from the cache if it is there."""
+    compiler, text = find_compiler(), source(config)
+    key = hashlib.sha256(repr((compiler, os.uname().machine, _CANN_LIBRARIES, text)).encode()).hexdigest()
+    cache = cache_folder()
+    home = cache / f"cann-{key[:16]}"
+    if home.is_dir():
+        return home
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            draft = Path(scratch) / "cann"
+            _compile(compiler, text, draft)
+            draft.rename(home)
+    except OSError as error:
+        # Losing the rename to another run is as good as winning it.
+        if not home.is_dir():
+            raise SetupError(f"cannot build the emulator in {cache} ({error}): set XDG_CACHE_HOME") from error
+    return home
+
+
+def _compile(compiler: list[str], text: str, home: Path) -> None:
+    for folder in ("lib64", *_CANN_FOLDERS):
+        (home / folder).mkdir(parents=True)
+    (home / "shim.c").write_text(text)
+    (home / "empty.c").write_text("typedef int nothing;\n")
+
+    def link(name: str, *inputs: str) -> None:
+        command = [
+            *compiler,
+            "-shared",
+            "-fPIC",
+            "-O1",
+            f"-Wl,-soname,lib{name}.so",
+            "-o",
+            f"lib64/lib{name}.so",
+        ]
+        done = subprocess.run([*command, *inputs], cwd=home, capture_output=True, text=True)
+        if done.returncode != 0:
+            raise SetupError(f"the C compiler {compiler[0]} cannot build the emulator:\n{done.stderr}")
+
+    link(LIBRARY_NAME, "shim.c", "-pthread")
+    for library in _CANN_LIBRARIES:
+        link(library, "empty.c", "-Llib64", "-Wl,--no-as-needed", f"-l{LIBRARY_NAME}", "-Wl,-rpath,$ORIGIN")
