@@ -11,7 +11,7 @@ from npu_cts.reference.device.config import MachineConfig, parse_schedule
 from ..emulator.run import emulate as run_emulated
 from ..support.errors import SetupError
 from .outputs import check_output_file
-from .stack_options import stack_options
+from .stack_options import plugin_option, stack_options
 
 _TRACED_TASKS = 200_000
 _TRACE_START = '{"traceEvents"'
@@ -42,6 +42,7 @@ _TRACE_START = '{"traceEvents"'
     help="How long to wait for a flag that no queued task sets.",
 )
 @stack_options
+@plugin_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def emulate(
     check: bool,
@@ -50,6 +51,7 @@ def emulate(
     stall_after: float,
     chip: str,
     cann: str,
+    plugins: tuple[str, ...],
     command: tuple[str, ...],
 ) -> None:
     """Run a torch_npu program, and its children, with no card.
@@ -65,6 +67,7 @@ def emulate(
         stall_seconds=stall_after,
         chip=chip,
         cann=cann,
+        plugins=plugins,
         checked=check or trace is not None,
         timeline_tasks=_TRACED_TASKS if trace else 0,
     )

@@ -37,6 +37,8 @@ class MachineConfig:
     streams_per_card: int = 2048
     chip: str = "910B"
     cann: str = "8.5.0"
+    plugins: tuple[str, ...] = ()
+    """The modules that declare a user's own operators."""
 
     @property
     def padding(self) -> int:
