@@ -15,7 +15,7 @@ CASES = """
     import os, pathlib, subprocess, time
     from npu_cts.fixtures import torch
 
-    def test_leaves_an_idle_team(npu_ranks):
+    def test_leaves_an_idle_group(npu_ranks):
         npu_ranks(lambda npu: npu.empty_pinned([8]).sum().item())
 
     def test_it(npu_ranks):

@@ -102,7 +102,7 @@ CASES = """
         with pytest.raises(RuntimeError, match="should be 0, 1 or 2"):
             value(lambda npu: npu.to_device(torch.ones(1)).add_(1).item(), TASK_QUEUE_ENABLE="3")
 
-    def test_the_fork server_has_one_thread(npu_fresh):
+    def test_the_fork_server_has_one_thread(npu_fresh):
         assert npu_fresh(lambda npu: os.listdir(f"/proc/{os.getppid()}/task"))[0].value.__len__() == 1
 
     @pytest.mark.parametrize(

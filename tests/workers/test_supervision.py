@@ -274,7 +274,7 @@ def test_the_run_goes_on_when_the_server_or_the_fork_server_is_killed(project):
         def works(npu):
             assert (npu.to_device(torch.ones(1)) + 1).item() == 2
 
-        @pytest.mark.parametrize("victim", ["emulator.server", "workers.fork server"])
+        @pytest.mark.parametrize("victim", ["emulator.server", "workers.fork_server"])
         class TestAfterKilling:
             def test_victim(self, npu_ranks, victim):
                 (ours,) = [each.pid for each in psutil.Process().children() if victim in " ".join(each.cmdline())]
@@ -293,8 +293,8 @@ def test_the_run_goes_on_when_the_server_or_the_fork_server_is_killed(project):
     finished = project.pytest()
     assert sorted(finished.outcomes.items()) == [
         ("test_next[emulator.server]", "passed"),
-        ("test_next[workers.fork server]", "passed"),
+        ("test_next[workers.fork_server]", "passed"),
         ("test_victim[emulator.server]", "failure"),
-        ("test_victim[workers.fork server]", "failure"),
+        ("test_victim[workers.fork_server]", "failure"),
     ], finished
     assert project.processes() == []
