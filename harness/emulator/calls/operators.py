@@ -5,7 +5,9 @@ import traceback
 
 from npu_cts.reference.device.errors import Code, DeviceError, is_model_gap
 from npu_cts.reference.device.findings import Finding
+from npu_cts.reference.device.kernels.kernels import with_workspace
 from npu_cts.reference.device.memory import TensorView
+from npu_cts.reference.device.spans import Span
 from npu_cts.reference.device.tasks import Kernel, Stream
 
 from ..clients import Caller, Process, serves
@@ -29,9 +31,10 @@ def _kernel(process: Process, operator: int, arguments: bytes) -> Kernel:
 
 
 @serves("npu_cts_check_operator")
-def check(caller: Caller, operator: int, arguments: bytes) -> None:
+def check(caller: Caller, operator: int, arguments: bytes) -> int:
+    """Return the size of the workspace: room for the result in float32."""
     try:
-        _kernel(caller.process, operator, arguments)
+        return 2 * _kernel(caller.process, operator, arguments).writes[0].size
     except DeviceError as error:
         raise DeviceError(error.code, f"{_NAMES[operator]}: {error.reason}") from error
 
@@ -41,12 +44,13 @@ def launch_batch(caller: Caller, batch: Payload) -> bool:
     may_block, machine, is_full = bool(batch.word()), caller.host.machine, False
     with machine.lock:
         while batch:
-            handle, operator = batch.word(), batch.word()
+            handle, workspace, operator = batch.word(), Span(batch.word(), batch.word()), batch.word()
             caller.process.current.line = decode("line", batch)
             arguments = batch.blob() or b""
             stream: Stream = caller.lookup("stream", handle)
             try:
-                caller.host.launch(stream, _kernel(caller.process, operator, arguments), may_block)
+                kernel = _kernel(caller.process, operator, arguments)
+                caller.host.launch(stream, with_workspace(kernel, workspace) if workspace.size else kernel, may_block)
             except Exception as error:
                 if stream.failure is None:
                     reason = error.reason if isinstance(error, DeviceError) else traceback.format_exc()

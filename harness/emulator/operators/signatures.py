@@ -3,7 +3,7 @@
 from ..parameters import signatures_of
 
 _CALLS = {
-    "npu_cts_check_operator": "u64 operator, arguments arguments",
+    "npu_cts_check_operator": "u64 operator, arguments arguments, out u64",
     "npu_cts_result_shape": "tensor out, out bytes, out u64",
     "aclopCompileAndExecute": "str operator",
     "aclopCompileAndExecuteV2": "str operator",

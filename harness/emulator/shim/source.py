@@ -21,8 +21,7 @@ from ..parameters import (
 from ..signatures import SIGNATURES, VALUE_WAIT_CALLS
 
 _C_FILES = ("shim.c", "shim_lines.c", "shim_operators.c")
-# No kernel needs scratch memory, but an operator that is prepared for a capture is given some.
-_WORKSPACE_BYTES = {"GetWorkspaceSize": 0, "GetMaxWorkspaceSize": 512}
+_STAGES = ("GetWorkspaceSize", "GetMaxWorkspaceSize")
 
 
 def source(config: MachineConfig) -> str:
@@ -56,15 +55,15 @@ def _operator_functions(index: int, name: str) -> Iterator[str]:
     """Only an updatable operator asks the server about its arguments, as cases look at what it refuses."""
     updatable = name in UPDATABLE_OPERATORS
     declarations, puts = _declared_and_put(parameters_of(OPERATORS[name].parameters), "&arguments->content")
-    for stage, size in list(_WORKSPACE_BYTES.items())[: 1 + updatable]:
+    for stage in _STAGES[: 1 + updatable]:
         yield (
             f"int {name}{stage}({declarations}, uint64_t *size, struct descriptor **executor) {{ "
-            f"struct descriptor *arguments = new_descriptor(0); {puts}*size = {size}; "
-            f"return prepare({index}, {int(updatable)}, arguments, executor); }}"
+            f"struct descriptor *arguments = new_descriptor(0); {puts}"
+            f"return prepare({index}, {int(updatable)}, arguments, size, executor); }}"
         )
     yield (
         f"int {name}(void *workspace, uint64_t size, struct descriptor *executor, void *stream) "
-        f'{{ return launch("{name}", executor, stream); }}'
+        f'{{ return launch("{name}", workspace, size, executor, stream); }}'
     )
 
 

@@ -38,6 +38,20 @@ def operator(
     return Kernel(name, work, reads, [output.span for output in outputs if output is not None])
 
 
+def with_workspace(kernel: Kernel, workspace: Span) -> Kernel:
+    """Make a kernel that also uses `workspace` as scratch memory.
+
+    A card may write there at any moment of the kernel. So an input that lies in it is lost, and so is an output.
+    """
+
+    def work(memory: Memory) -> None:
+        memory.poison(workspace)
+        kernel.run(memory)
+        memory.poison(workspace)
+
+    return Kernel(kernel.name, work, kernel.reads, [*kernel.writes, workspace])
+
+
 def store(memory: Memory, output: TensorView, result: torch.Tensor, inexact: bool) -> None:
     target = memory.tensor(output)
     if result.shape != output.shape and result.numel() == target.numel():
