@@ -18,7 +18,7 @@ WORD_TYPES = {
 }
 REAL_TYPES = {"f32": "float", "f64": "double"}
 HANDLE_KINDS = ("stream", "event", "graph", "group", "comm", "pages")
-DESCRIPTOR_KINDS = ("tensor", "tensors", "scalar", "ints", "arguments")
+DESCRIPTOR_KINDS = ("tensor", "tensors", "scalar", "scalars", "ints", "bools", "floats", "arguments")
 """Built and kept by the shim, and sent whole with the call that uses them."""
 IMPLICIT_KINDS = ("line", "in_python")
 """Not in the C function. The shim adds the line of Python that is calling, or whether the thread is Python's."""

@@ -1,76 +1,169 @@
-"""aclnn operators. The shim keeps their arguments, and sends them in batches with their launches."""
+"""aclnn operators. The shim keeps their arguments, and sends them in batches with their launches.
 
+A call travels as the operator's name and then its arguments.
+"""
+
+import base64
+import pickle
 import struct
 import traceback
+from types import SimpleNamespace
+from typing import Any
 
-from npu_cts.reference.device.errors import Code, DeviceError, is_model_gap
+from torch.utils._pytree import tree_leaves
+
+from npu_cts.reference.device.collectives import Member, Reduction
+from npu_cts.reference.device.errors import Code, DeviceError, is_model_gap, require
 from npu_cts.reference.device.findings import Finding
-from npu_cts.reference.device.kernels.kernels import with_workspace
-from npu_cts.reference.device.memory import TensorView
+from npu_cts.reference.device.kernels import kernels
+from npu_cts.reference.device.memory import TensorView, round_up
 from npu_cts.reference.device.spans import Span
 from npu_cts.reference.device.tasks import Kernel, Stream
 
-from ..clients import Caller, Process, serves
+from ..clients import Caller, serves
 from ..decoding import decode
-from ..operators.kernels import kernel_for
-from ..operators.table import OPERATORS
+from ..operators import OPERATORS, plugins
+from ..operators.kernels import Arguments, arguments_of, guarded, kernel_for, outputs_of
+from ..operators.registry import STAND_INS, Operator
+from ..operators.element_types import check_types
 from ..wire import Payload
 
-_NAMES = tuple(OPERATORS)
 _KEPT_KERNELS = 4096
+_WORKSPACE_STEP = 512
+_COMMUNICATOR_PREFIX = "communicator_"
+_MISSING = """operator {name} is not emulated. The emulator lacks it, which says nothing about your program.
+To add it, write this in a module, with the parameters of {name}GetWorkspaceSize:
+
+    from npu_cts.operators import operator
+
+    @operator("{name}", "tensor self, out tensor out")
+    def compute(self): ...
+
+Then give the module to `npu-cts emulate --plugin` or `pytest --npu-plugin`. See docs/operators.md."""
+_LEGACY = """CANN's legacy interface (aclop) is not emulated, and torch_npu runs this operator through it. \
+The emulator lacks it, which says nothing about your program. torch_npu does so for an operator that has no aclnn \
+form, for most operators on a tensor in an internal format, and for all with jit_compile=True."""
 
 
-def _kernel(process: Process, operator: int, arguments: bytes) -> Kernel:
-    """A loop issues the same operators on the same blocks, and making a kernel costs more than a small one."""
-    kernel = process.kernels.get((operator, arguments))
-    if kernel is None:
-        if len(process.kernels) >= _KEPT_KERNELS:
-            process.kernels.clear()
-        kernel = process.kernels[operator, arguments] = kernel_for(_NAMES[operator], arguments, process.result_shapes)
-    return kernel
+def _decoded(caller: Caller, call: bytes) -> tuple[Operator, Arguments]:
+    plugins.load(caller.host.machine.config.plugins)
+    payload = Payload(call)
+    name = str(payload.text())
+    if name not in OPERATORS:
+        raise DeviceError(Code.NOT_MODELLED, _MISSING.format(name=name))
+    return OPERATORS[name], arguments_of(OPERATORS[name], payload)
 
 
 @serves("npu_cts_check_operator")
-def check(caller: Caller, operator: int, arguments: bytes) -> int:
-    """Return the size of the workspace: room for the result in float32."""
+def check(caller: Caller, call: bytes) -> int:
+    """Refuse what cannot run, while the program is still at the line that asked. Return the workspace's size."""
+    name = Payload(call).text()
     try:
-        return 2 * _kernel(caller.process, operator, arguments).writes[0].size
+        operator, given = _decoded(caller, call)
+        check_types(operator, given, caller.host.machine.config.chip)
+        kernel_for(operator, given, caller.process.result_shapes)
+        if operator.sums_over:
+            _member_named(caller, given[operator.sums_over])
     except DeviceError as error:
-        raise DeviceError(error.code, f"{_NAMES[operator]}: {error.reason}") from error
+        raise DeviceError(error.code, f"{name}: {error.reason}" if name in OPERATORS else error.reason) from error
+    return round_up(operator.workspace(SimpleNamespace(**given)), _WORKSPACE_STEP) if operator.workspace else 0
 
 
 def launch_batch(caller: Caller, batch: Payload) -> bool:
-    """Tells whether a stream is now full. The caller has gone on, so a refused launch can only fail its stream."""
+    """Tell whether a stream is now full. The caller has gone on, so a refused launch can only fail its stream."""
     may_block, machine, is_full = bool(batch.word()), caller.host.machine, False
     with machine.lock:
         while batch:
-            handle, workspace, operator = batch.word(), Span(batch.word(), batch.word()), batch.word()
+            handle, workspace, workspace_bytes = _PLACE.unpack(batch.take(_PLACE.size))
             caller.process.current.line = decode("line", batch)
-            arguments = batch.blob() or b""
+            call = batch.blob() or b""
             stream: Stream = caller.lookup("stream", handle)
             try:
-                kernel = _kernel(caller.process, operator, arguments)
-                caller.host.launch(stream, with_workspace(kernel, workspace) if workspace.size else kernel, may_block)
+                # A loop issues the same operators on the same blocks, and making a kernel costs more than a small one.
+                if (kernel := caller.process.kernels.get((workspace, call))) and not workspace_bytes:
+                    caller.host.launch(stream, kernel, may_block)
+                else:
+                    _launch_anew(caller, stream, call, Span(workspace, workspace_bytes), may_block)
             except Exception as error:
-                if stream.failure is None:
-                    reason = error.reason if isinstance(error, DeviceError) else traceback.format_exc()
-                    text = f"{_NAMES[operator]} on {stream.name}: {reason}"
-                    is_ours = is_model_gap(error) or not isinstance(error, DeviceError)
-                    machine.note(Finding("failure", text, is_model_gap=is_ours))
-                    machine.abandon([stream], DeviceError(Code.TASK_FAILED, text))
+                _fail(caller, stream, str(Payload(call).text()), error)
             is_full = is_full or machine.is_full(stream)
     return is_full and not may_block
 
 
+_PLACE = struct.Struct("QQQ")
+"""Where a launch runs: its stream, and the address and size of its workspace."""
+
+
+def _launch_anew(caller: Caller, stream: Stream, call: bytes, workspace: Span, may_block: bool) -> None:
+    operator, given = _decoded(caller, call)
+    kernel, kept = kernel_for(operator, given, caller.process.result_shapes), caller.process.kernels
+    if workspace.size:
+        kernel = kernels.with_workspace(kernel, workspace)
+    elif not operator.sums_over:
+        if len(kept) >= _KEPT_KERNELS:
+            kept.clear()
+        kept[workspace.address, call] = kernel
+    caller.host.launch(stream, kernel, may_block)
+    if operator.sums_over:
+        member = _member_named(caller, given[operator.sums_over])
+        for output in filter(None, outputs_of(operator, given)):
+            caller.host.launch(stream, member.all_reduce(output, output, Reduction.SUM), may_block)
+
+
+def _fail(caller: Caller, stream: Stream, name: str, error: Exception) -> None:
+    if stream.failure is None:
+        reason = error.reason if isinstance(error, DeviceError) else traceback.format_exc()
+        text = f"{name} on {stream.name}: {reason}"
+        is_ours = is_model_gap(error) or not isinstance(error, DeviceError)
+        caller.host.machine.note(Finding("failure", text, is_model_gap=is_ours))
+        caller.host.machine.abandon([stream], DeviceError(Code.TASK_FAILED, text))
+
+
 @serves("npu_cts_result_shape")
 def result_shape(caller: Caller, out: TensorView) -> tuple[bytes, int]:
-    shape = caller.process.result_shapes.pop(out.address, None)
-    if shape is None:
-        raise DeviceError(Code.INVALID_ARGUMENT, "no operator that has run has given this tensor a shape")
+    shape = caller.process.result_shapes.pop(out.address, out.shape)
     return struct.pack(f"{len(shape)}q", *shape), len(shape)
 
 
-@serves("aclopCompileAndExecute", "aclopCompileAndExecuteV2")
-def refuse_legacy_operator(caller: Caller, operator: str) -> None:
-    """torch_npu falls back on this when it finds no aclnn symbol for an operator."""
-    raise DeviceError(Code.NOT_MODELLED, f"operator {operator} is not emulated")
+@serves("npu_cts_launch_stand_in")
+def launch_stand_in(caller: Caller, call: str, stream: Stream) -> None:
+    """The client belongs to our own user, who could run any code here through a plugin too."""
+    plugins.load(caller.host.machine.config.plugins)
+    name, args, kwargs, outputs, written = pickle.loads(base64.b64decode(call))
+    function = guarded(STAND_INS[name], may_retry=False)
+
+    def compute(*args: Any, **kwargs: Any) -> list[Any]:
+        return [each for each in tree_leaves(function(*args, **kwargs)) if hasattr(each, "shape")]
+
+    kernel: Kernel = kernels.operator(name, compute, args, kwargs, outputs)
+    kernel.writes += tuple(view.span for view in kernels.views_in(written))
+    caller.host.launch(stream, kernel)
+
+
+@serves("npu_cts_refuse_legacy_operator")
+def refuse_legacy_operator(caller: Caller) -> None:
+    raise DeviceError(Code.NOT_MODELLED, _LEGACY)
+
+
+@serves("npu_cts_launch_legacy_operator")
+def launch_legacy_operator(caller: Caller, operator: str, source: int, target: int, size: int, stream: Stream) -> None:
+    """Identity changes a tensor's format, which leaves its elements in order here.
+
+    Any other fails its stream and not this call. After an error on its own thread torch_npu drops work in silence.
+    """
+    if operator == "Identity":
+        caller.host.launch(stream, kernels.copy(target, Span(source, size)))
+    else:
+        _fail(caller, stream, operator, DeviceError(Code.NOT_MODELLED, _LEGACY))
+
+
+@serves("HcclGetCommName")
+def communicator_name(caller: Caller, member: Member) -> bytes:
+    return f"{_COMMUNICATOR_PREFIX}{caller.process.handles.number_of('comm', member)}\0".encode()
+
+
+def _member_named(caller: Caller, name: str | None) -> Member:
+    number = (name or "").removeprefix(_COMMUNICATOR_PREFIX)
+    require(number.isdecimal(), f"{name!r} is not the name of a communicator", Code.OPERATOR_ARGUMENT)
+    member: Member = caller.lookup("comm", int(number))
+    return member

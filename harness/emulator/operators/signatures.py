@@ -3,20 +3,21 @@
 from ..parameters import signatures_of
 
 _CALLS = {
-    "npu_cts_check_operator": "u64 operator, arguments arguments, out u64",
+    "npu_cts_check_operator": "arguments call, out u64",
     "npu_cts_result_shape": "tensor out, out bytes, out u64",
-    "aclopCompileAndExecute": "str operator",
-    "aclopCompileAndExecuteV2": "str operator",
+    "npu_cts_launch_stand_in": "str call, stream stream, line line",
+    "npu_cts_refuse_legacy_operator": "",
+    "npu_cts_launch_legacy_operator": "str operator, u64 source, u64 target, u64 size, stream stream",
+    "HcclGetCommName": "comm member, out bytes",
 }
 
-# These only describe a legacy operator. The refusal comes when it is run, and can name it.
+# These only describe a legacy operator. shim_operators.c has the calls that decide what becomes of it.
 _ACCEPTED = """
-    aclCreateDataBuffer aclCreateTensorDesc aclDestroyDataBuffer aclDestroyTensorDesc aclSetTensorDescName
-    aclSetTensorFormat aclSetTensorPlaceMent aclSetTensorShape aclopCreateAttr aclopDestroyAttr
+    aclSetTensorDescName aclSetTensorPlaceMent aclSetTensorShape aclopCreateAttr aclopDestroyAttr
     aclopSetAttrBool aclopSetAttrDataType aclopSetAttrFloat aclopSetAttrInt aclopSetAttrListBool
     aclopSetAttrListFloat aclopSetAttrListInt aclopSetAttrListListInt aclopSetAttrString
     aclGetTensorDescDimV2 aclGetTensorDescFormat aclGetTensorDescNumDims aclGetTensorDescType
-    aclSetCompileopt MsprofRegisterCallback
+    MsprofRegisterCallback
 """
 
 _REFUSED = """

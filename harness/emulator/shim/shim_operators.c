@@ -1,26 +1,104 @@
 
-/* ---- Operators. An executor is an entry for a batch, less its stream and workspace: operator, line and arguments. ---- */
+/* ---- Operators. An executor is an entry for a batch, less its stream and workspace: the line and the call. ---- */
 
-enum { LAUNCHES_PER_BATCH = 64, MAX_RANK = 16 };
+enum { LAUNCHES_PER_BATCH = 64, MAX_RANK = 16, KEPT_CHECKS = 4096 };
 
-int npu_cts_check_operator(uint64_t operator, const struct descriptor *arguments, uintptr_t size); /* Generated. */
-int npu_cts_result_shape(const struct descriptor *tensor, uintptr_t shape, uintptr_t rank); /* Generated. */
+int npu_cts_check_operator(const struct descriptor *call, uintptr_t size); /* Generated, as are the next three. */
+int npu_cts_result_shape(const struct descriptor *tensor, uintptr_t shape, uintptr_t rank);
+int npu_cts_refuse_legacy_operator(void);
+int npu_cts_launch_legacy_operator(const char *name, uint64_t source, uint64_t target, uint64_t size, uintptr_t stream);
 
-static int prepare(uint64_t operator, bool checked, struct descriptor *arguments, uint64_t *size,
-                   struct descriptor **executor) {
-    *size = 0;
-    int status = checked ? npu_cts_check_operator(operator, arguments, (uintptr_t)size) : 0;
-    if (status == 0) {
-        *executor = new_descriptor(0);
-        put_word(&(*executor)->content, operator);
-        put_line(&(*executor)->content);
-        put_descriptor(&(*executor)->content, arguments);
+void *aclCreateFloatArray(const float *values, uint64_t count) {
+    struct descriptor *made = new_descriptor(0);
+    put(&made->content, values, count * sizeof *values);
+    return made;
+}
+
+void *aclCreateScalarList(struct descriptor *const *scalars, uint64_t count) {
+    return aclCreateTensorList(scalars, count);
+}
+
+int aclDestroyFloatArray(struct descriptor *array) { return destroy(array); }
+int aclDestroyScalarList(struct descriptor *list) { return destroy(list); }
+int aclDestroyAclOpExecutor(struct descriptor *executor) { return destroy(executor); }
+
+/* The generated functions only pass their arguments on, and optimising them would double the time of the build. */
+#ifdef __clang__
+#define UNOPTIMISED __attribute__((optnone))
+#else
+#define UNOPTIMISED __attribute__((optimize("O0")))
+#endif
+
+union argument {
+    uint64_t word;
+    double real;
+    const void *pointer;
+};
+
+/* With TASK_QUEUE_ENABLE=2 operators are prepared on torch_npu's own thread. After an error there it drops later work
+ * in silence. So what we lack is then launched all the same, and fails its stream, where every wait reports it. */
+static bool must_fail_later(int status) {
+    char thread[16] = "";
+    return status == NOT_MODELLED && prctl(PR_GET_NAME, thread) == 0 && strcmp(thread, "acl_thread") == 0;
+}
+
+static struct descriptor *new_call(const char *name) {
+    struct descriptor *call = new_descriptor(0);
+    put_string(&call->content, name);
+    return call;
+}
+
+static struct descriptor *new_executor(const struct descriptor *call) {
+    struct descriptor *executor = new_descriptor(0);
+    put_line(&executor->content);
+    put_descriptor(&executor->content, call);
+    return executor;
+}
+
+/* A tensor's description starts with its type and its format. */
+static uint64_t mix_in_type(uint64_t hash, const struct descriptor *tensor) {
+    const uint64_t *head = tensor ? (const uint64_t *)tensor->content.bytes : NULL;
+    return (hash ^ (head ? 1 + head[0] + (head[1] << 8) : 0)) * 0x100000001B3;
+}
+
+/* `kinds` has a letter for each argument: word, real, string, tensor, list of tensors, or another descriptor.
+ * Asking the server costs more than a small kernel. So unless it must always judge the arguments, it is asked only
+ * the first time that an operator gets tensors of some types. */
+static int prepare(const char *name, bool always_checked, const char *kinds, const union argument *given,
+                   uint64_t *size, struct descriptor **executor) {
+    static _Atomic uint64_t accepted[KEPT_CHECKS];
+    struct descriptor *call = new_call(name);
+    uint64_t types = (uintptr_t)name * 0x9E3779B97F4A7C15;
+    for (; *kinds; kinds++, given++) {
+        const struct descriptor *described = given->pointer;
+        if (*kinds == 'w') put_word(&call->content, given->word);
+        else if (*kinds == 'r') put_real(&call->content, given->real);
+        else if (*kinds == 's') put_string(&call->content, given->pointer);
+        else put_descriptor(&call->content, described);
+        if (*kinds == 't') types = mix_in_type(types, described);
+        if (*kinds == 'l' && described && described->member_count) types = mix_in_type(types, described->members[0]);
     }
-    destroy(arguments);
+    _Atomic uint64_t *slot = &accepted[(types ^ types >> 32) % KEPT_CHECKS];
+    int status = *size = 0;
+    if (always_checked || *slot != types) {
+        status = npu_cts_check_operator(call, (uintptr_t)size);
+        if (status == 0) *slot = types;
+    }
+    if (must_fail_later(status)) status = 0;
+    if (status == 0) *executor = new_executor(call);
+    destroy(call);
     return status;
 }
 
-int aclDestroyAclOpExecutor(struct descriptor *executor) { return destroy(executor); }
+/* The parameters of a missing operator are unknown, so it cannot be given an executor. Its launch comes with none. */
+static __thread const char *missing_operator = "an operator with no executor";
+
+static int prepare_missing(const char *name) {
+    struct descriptor *call = new_call(missing_operator = name);
+    int status = npu_cts_check_operator(call, 0);
+    destroy(call);
+    return must_fail_later(status) ? 0 : status;
+}
 
 static void put_launch(struct buffer *request, bool may_block, struct descriptor *executor, const uint64_t place[3]) {
     if (request->size == 0) {
@@ -32,8 +110,15 @@ static void put_launch(struct buffer *request, bool may_block, struct descriptor
     destroy(executor);
 }
 
-static int launch(const char *name, void *workspace, uint64_t size, struct descriptor *executor, void *stream) {
+/* Every operator's second function is an alias of this. */
+static int launch(void *workspace, uint64_t size, struct descriptor *executor, void *stream) {
+    const char *name = "the launch of an operator";
     const uint64_t place[] = {(uintptr_t)stream, (uintptr_t)workspace, size};
+    if (!executor) {
+        struct descriptor *missing = new_call(missing_operator);
+        executor = new_executor(missing);
+        destroy(missing);
+    }
     pthread_mutex_lock(&batch_lock);
     /* A launch that may block goes by itself, with no lock held. So does one for this thread's default stream. */
     bool alone = a_stream_is_full || !stream;
@@ -52,4 +137,64 @@ int aclGetViewShape(const struct descriptor *tensor, int64_t **shape, uint64_t *
     *shape = malloc(MAX_RANK * sizeof **shape); /* The caller frees it. */
     if (!*shape) abort();
     return npu_cts_result_shape(tensor, (uintptr_t)*shape, (uintptr_t)rank);
+}
+
+/* ---- The legacy interface, of which only the cast to and from the NZ format is emulated ---- */
+
+enum { FORMAT_NZ = 29, OPTION_JIT_COMPILE = 10 };
+
+/* Of the operator that this thread is describing. */
+static __thread int legacy_tensors, legacy_tensors_in_nz;
+
+static uint64_t *new_pair(uint64_t first, uint64_t second) {
+    uint64_t *pair = malloc(2 * sizeof *pair);
+    if (!pair) abort();
+    pair[0] = first, pair[1] = second;
+    return pair;
+}
+
+void *aclCreateTensorDesc(int32_t dtype, int rank, const int64_t *shape, int32_t format) {
+    uint64_t bytes = scalar_bytes(dtype);
+    for (int axis = 0; axis < rank; axis++) bytes *= shape[axis];
+    legacy_tensors++;
+    return new_pair(bytes, 0);
+}
+
+int aclSetTensorFormat(void *description, int32_t format) {
+    if (format == FORMAT_NZ) legacy_tensors_in_nz++;
+    return 0;
+}
+
+void *aclCreateDataBuffer(void *data, size_t size) { return new_pair((uintptr_t)data, size); }
+void aclDestroyTensorDesc(void *description) { free(description); }
+int aclDestroyDataBuffer(void *buffer) { return free(buffer), 0; }
+
+/* torch_npu sets this option for each legacy operator, just before it hands that to its own thread. So this is the
+ * last chance to refuse one at the user's line, although its name is not known yet. */
+int aclSetCompileopt(int32_t option, const char *value) {
+    if (option != OPTION_JIT_COMPILE) return 0;
+    bool is_accepted = legacy_tensors == 0 || (legacy_tensors == 2 && legacy_tensors_in_nz == 1);
+    legacy_tensors = legacy_tensors_in_nz = 0;
+    return is_accepted ? 0 : npu_cts_refuse_legacy_operator();
+}
+
+int aclopCompileAndExecute(const char *name, int input_count, uint64_t **inputs, uint64_t **sources, int output_count,
+                           uint64_t **outputs, uint64_t **targets, void *attributes, int32_t engine, int32_t compiler,
+                           const char *path, uintptr_t stream) {
+    if (input_count != 1 || output_count != 1) return npu_cts_launch_legacy_operator(name, 0, 0, 0, stream);
+    uint64_t size = inputs[0][0] < outputs[0][0] ? inputs[0][0] : outputs[0][0];
+    return npu_cts_launch_legacy_operator(name, sources[0][0], targets[0][0], size, stream);
+}
+
+extern __typeof__(aclopCompileAndExecute) aclopCompileAndExecuteV2 __attribute__((alias("aclopCompileAndExecute")));
+
+/* ---- Stand-ins for torch.library operators, which Python must register ---- */
+
+__attribute__((weak)) int PyRun_SimpleStringFlags(const char *code, void *flags);
+
+__attribute__((unused)) static void run_python(const char *code) {
+    if (!is_python_thread()) return;
+    int state = PyGILState_Ensure();
+    PyRun_SimpleStringFlags(code, NULL);
+    PyGILState_Release(state);
 }

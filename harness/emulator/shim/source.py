@@ -1,5 +1,6 @@
 """Generates the C source of the shim from the tables of signatures and operators."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -7,7 +8,8 @@ from npu_cts.reference.device.checker.origins import LIBRARY_PATHS
 from npu_cts.reference.device.config import MachineConfig
 
 from ..dtypes import ACL_DTYPES
-from ..operators.table import OPERATORS, UPDATABLE_OPERATORS
+from ..operators.plugins import Export, exports
+from ..operators.wheel import LEFT_OUT, callable_operators
 from ..parameters import (
     DESCRIPTOR_KINDS,
     IMPLICIT_KINDS,
@@ -16,55 +18,86 @@ from ..parameters import (
     Answer,
     Parameter,
     Signature,
-    parameters_of,
 )
 from ..signatures import SIGNATURES, VALUE_WAIT_CALLS
 
 _C_FILES = ("shim.c", "shim_lines.c", "shim_operators.c")
-_STAGES = ("GetWorkspaceSize", "GetMaxWorkspaceSize")
+_STAND_INS_MODULE = "npu_cts.harness.emulator.operators.stand_ins"
+_LETTERS = {"str": "s", "tensor": "t", "tensors": "l"}
 
 
 def source(config: MachineConfig) -> str:
     absent = () if config.has_value_waits else VALUE_WAIT_CALLS
     sizes = "".join(f"case {code}: return {size}; " for code, (_, size) in ACL_DTYPES.items())
     in_a_library = " || ".join(f'strstr(path, "{each}")' for each in LIBRARY_PATHS)
+    operators, stand_ins, _ = exports(config.plugins)
+    missing = sorted(set(callable_operators()) - {each.name for each in operators} - LEFT_OUT)
     return "\n".join(
         [
             *(Path(__file__).with_name(each).read_text() for each in _C_FILES),
             f"static size_t scalar_bytes(int32_t dtype) {{ switch (dtype) {{ {sizes}default: return 0; }} }}",
             f"static bool is_library(const char *path) {{ return {in_a_library}; }}",
-            *(_function(index, each) for index, each in enumerate(SIGNATURES) if each.name not in absent),
-            *(function for index, name in enumerate(OPERATORS) for function in _operator_functions(index, name)),
+            *(_function(index, each, stand_ins) for index, each in enumerate(SIGNATURES) if each.name not in absent),
+            *(function for each in operators for function in _operator_functions(each)),
+            *(function for name in missing for function in _missing_operator_functions(name)),
         ]
     )
 
 
-def _function(index: int, signature: Signature) -> str:
+def _function(index: int, signature: Signature, stand_ins: Sequence[str]) -> str:
     name = signature.name
     if signature.answer is Answer.ACCEPTED:
         return f"intptr_t {name}(void) {{ return 0; }}"
     declarations, puts = _declared_and_put(signature.parameters, "&request")
     head, body = f"{name}({declarations or 'void'})", f"struct buffer request = new_request({index}); {puts}"
+    if name == "aclInit" and stand_ins:
+        code = f"__import__('importlib').import_module({_STAND_INS_MODULE!r}).install(*{list(stand_ins)!r})"
+        body = f'run_python("{code}"); {body}'
     if signature.answer is Answer.TEXT:
         result = f'call("{name}", &request) ? NULL : strcpy(text, last_text)'
         return f"const char *{head} {{ static char text[TEXT_BYTES]; {body}return {result}; }}"
     return f'int {head} {{ {body}return call("{name}", &request); }}'
 
 
-def _operator_functions(index: int, name: str) -> Iterator[str]:
-    """Only an updatable operator asks the server about its arguments, as cases look at what it refuses."""
-    updatable = name in UPDATABLE_OPERATORS
-    declarations, puts = _declared_and_put(parameters_of(OPERATORS[name].parameters), "&arguments->content")
-    for stage in _STAGES[: 1 + updatable]:
-        yield (
-            f"int {name}{stage}({declarations}, uint64_t *size, struct descriptor **executor) {{ "
-            f"struct descriptor *arguments = new_descriptor(0); {puts}"
-            f"return prepare({index}, {int(updatable)}, arguments, size, executor); }}"
-        )
+def _operator_functions(operator: Export) -> Iterator[str]:
+    """There are hundreds of these, so each leaves all that it can to `prepare`, and compiles quickly."""
+    name = operator.name
+    declarations, letters, values = _operator_arguments(tuple(operator.kinds))
     yield (
-        f"int {name}(void *workspace, uint64_t size, struct descriptor *executor, void *stream) "
-        f'{{ return launch("{name}", workspace, size, executor, stream); }}'
+        f"UNOPTIMISED int {name}GetWorkspaceSize({declarations}uint64_t *size, struct descriptor **executor) {{ "
+        f"union argument given[] = {{{values}}}; "
+        f'return prepare("{name}", {int(operator.is_always_checked)}, "{letters}", given, size, executor); }}'
     )
+    yield _alias(name, "launch")
+    if operator.updatable:
+        yield _alias(f"{name}GetMaxWorkspaceSize", f"{name}GetWorkspaceSize")
+
+
+@functools.cache
+def _operator_arguments(kinds: tuple[str, ...]) -> tuple[str, str, str]:
+    """Return the C parameters, the letters by which `prepare` knows their kinds, and their values for it."""
+    declarations = letters = values = ""
+    for position, kind in enumerate(kinds):
+        if kind in REAL_TYPES:
+            c_type, letter, member = REAL_TYPES[kind], "r", "real"
+        elif kind in WORD_TYPES:
+            c_type, letter, member = WORD_TYPES[kind], "w", "word"
+        else:
+            c_type, letter, member = "const void *", _LETTERS.get(kind, "d"), "pointer"
+        declarations += f"{c_type} p{position}, "
+        letters += letter
+        values += f"{{.{member} = p{position}}}, "
+    return declarations, letters, values
+
+
+def _missing_operator_functions(name: str) -> Iterator[str]:
+    """If it were not exported, torch_npu would turn to legacy operators, and the error would name one of those."""
+    yield f'UNOPTIMISED int {name}GetWorkspaceSize(void) {{ return prepare_missing("{name}"); }}'
+    yield _alias(name, "launch")
+
+
+def _alias(name: str, function: str) -> str:
+    return f'extern __typeof__({function}) {name} __attribute__((alias("{function}")));'
 
 
 def _declared_and_put(parameters: Sequence[Parameter], buffer: str) -> tuple[str, str]:

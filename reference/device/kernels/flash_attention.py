@@ -1,14 +1,28 @@
-"""FlashAttentionScore, as far as scaled_dot_product_attention uses it."""
+"""FlashAttentionScore, which is behind scaled_dot_product_attention and npu_fusion_attention."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import Code, require
-from .attention import UNLIMITED_TOKENS, Sparse
+from .attention import Sparse, outside_window
+from .random_numbers import kept_by
 
 _STATISTIC_COPIES = 8
+_LAYOUTS = ("BNSD", "BSND", "BSH", "SBH", "TND")
+
+
+def check_options(layout: str, sparse_mode: int, keep: float, has_dropout_mask: bool) -> None:
+    require(layout.upper() in _LAYOUTS, f"{layout} is not a layout of flash attention", Code.OPERATOR_ARGUMENT)
+    unmodelled = {
+        f"sparse mode {sparse_mode}": sparse_mode not in set(Sparse),
+        "dropout that it draws itself": keep != 1 and not has_dropout_mask,
+    }
+    for name, is_used in unmodelled.items():
+        require(not is_used, f"flash attention with {name} is not emulated", Code.NOT_MODELLED)
 
 
 def flash_attention(
@@ -16,40 +30,85 @@ def flash_attention(
     key: Tensor,
     value: Tensor,
     *,
-    mask: Tensor | None,
-    scale: float,
-    keep: float,
-    pre_tokens: int,
-    next_tokens: int,
+    heads: int,
     layout: str,
-    sparse_mode: int,
-    **others: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's largest score, the sum of its weights, and the result. A row that may see nothing gives zeros."""
-    causal = sparse_mode == Sparse.CAUSAL_FROM_START
-    unmodelled = {
-        "dropout": keep != 1,
-        f"layout {layout}": layout != "BNSD",
-        f"sparse mode {sparse_mode}": not causal and sparse_mode != Sparse.DEFAULT,
-        "a window": not causal and mask is not None and min(pre_tokens, next_tokens) < UNLIMITED_TOKENS,
-        **{name: given is not None and len(given) > 0 for name, given in others.items()},
-    }
-    used = [name for name, is_used in unmodelled.items() if is_used]
-    require(not used, f"flash attention with {', '.join(used)} is not emulated", Code.NOT_MODELLED)
+    dropout_mask: Tensor | None,
+    query_lengths: Sequence[int] | None = None,
+    kv_lengths: Sequence[int] | None = None,
+    **options: Any,
+) -> Sequence[Tensor]:
+    """Return each row's largest score, the sum of its weights, and the result. A row that sees nothing gives zeros."""
+    layout = layout.upper()
+    size = query.shape[-1] // heads if "H" in layout else query.shape[-1]
+    kv_heads = key.shape[-1] // size
+    q, k, v = (
+        _as_bnsd(each.float(), layout, count) for each, count in ((query, heads), (key, kv_heads), (value, kv_heads))
+    )
+    if layout != "TND":
+        *statistics, result = _attend(q, k, v, dropout_mask, 0, **options)
+        result = result if layout == "BNSD" else result.transpose(1, 2)
+        return *statistics, result.transpose(0, 1) if layout == "SBH" else result
 
-    key, value = (each.float().repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
-    scores = query.float() @ key.mT * scale
-    if mask is not None:
-        excluded = torch.ones(scores.shape[-2:]).triu(1) if causal else mask
-        scores = scores.masked_fill(excluded.bool(), -torch.inf)
-    largest = scores.detach().amax(-1, keepdim=True).clamp_min(torch.finfo(scores.dtype).min)
-    weights = (scores - largest).exp()
-    total = weights.sum(-1, keepdim=True)
-    statistics = (*total.shape[:-1], _STATISTIC_COPIES)
-    return largest.expand(statistics), total.expand(statistics), weights @ value / total.clamp_min(1)
+    require(options["pse"] is None, "flash attention with a bias in TND is not emulated", Code.NOT_MODELLED)
+    parts, drawn = [], 0
+    for rows, columns in zip(_slices(query_lengths, q.shape[2]), _slices(kv_lengths, k.shape[2]), strict=True):
+        parts.append(_attend(q[:, :, rows], k[:, :, columns], v[:, :, columns], dropout_mask, drawn, **options))
+        drawn += heads * (rows.stop - rows.start) * (columns.stop - columns.start)
+    largest, totals, results = zip(*parts, strict=True)
+    # Whatever their shape says, the statistics lie sequence by sequence, and within one head by head.
+    statistics = [torch.cat([each.flatten() for each in kind]) for kind in (largest, totals)]
+    return *statistics, torch.cat(results, 2)[0].transpose(0, 1)
 
 
 def flash_attention_backward(query: Tensor, key: Tensor, value: Tensor, grad: Tensor, **options: Any) -> Any:
     inputs = [each.detach().float().requires_grad_() for each in (query, key, value)]
     with torch.enable_grad():
-        return torch.autograd.grad(flash_attention(*inputs, **options)[-1], inputs, grad.float())
+        result = flash_attention(*inputs, **options)[-1]
+        return torch.autograd.grad(result, inputs, grad.float().reshape(result.shape))
+
+
+def _as_bnsd(tensor: Tensor, layout: str, heads: int) -> Tensor:
+    if "H" in layout:
+        tensor = (tensor.transpose(0, 1) if layout == "SBH" else tensor).unflatten(-1, (heads, -1))
+    return tensor if layout == "BNSD" else (tensor[None] if layout == "TND" else tensor).transpose(1, 2)
+
+
+def _slices(totals: Sequence[int] | None, tokens: int) -> list[slice]:
+    ends = [0, *(totals or ())]
+    fits = ends == sorted(ends) and ends[-1] == tokens
+    require(fits, f"the lengths {ends[1:]} are not running totals that end at {tokens}", Code.OPERATOR_ARGUMENT)
+    return [slice(*pair) for pair in itertools.pairwise(ends)]
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_mask: Tensor | None,
+    drawn: int,
+    *,
+    pse: Tensor | None,
+    mask: Tensor | None,
+    scale: float,
+    keep: float,
+    pre_tokens: int,
+    next_tokens: int,
+    sparse_mode: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The tensors are in BNSD. Earlier sequences have used `drawn` bits of the dropout mask."""
+    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+    scores = (query @ key.mT if pse is None else query @ key.mT + pse) * scale
+    if mask is not None:
+        rows, columns = scores.shape[-2:]
+        excluded = outside_window(Sparse(sparse_mode), rows, columns, pre_tokens, next_tokens)
+        if sparse_mode < Sparse.CAUSAL_FROM_START:
+            excluded = excluded | mask[..., :rows, :columns].bool()
+        scores = scores.masked_fill(excluded, -torch.inf)
+    lowest = torch.finfo(scores.dtype).min
+    largest = torch.nn.functional.pad(scores.detach(), (0, 1), value=lowest).amax(-1, keepdim=True)
+    weights = (scores - largest).exp()
+    total = weights.sum(-1, keepdim=True)
+    if dropout_mask is not None and keep != 1:
+        weights = weights * kept_by(dropout_mask, drawn + weights.numel())[drawn:].view(weights.shape) / keep
+    statistics = (*total.shape[:-1], _STATISTIC_COPIES)
+    return largest.expand(statistics), total.expand(statistics), weights @ value / total.clamp_min(1)

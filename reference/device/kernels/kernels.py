@@ -27,14 +27,16 @@ def operator(
     def work(memory: Memory) -> None:
         # The thread that happens to run the kernel must not lend it its dispatch modes.
         with torch._C._DisableTorchDispatch():
-            results = function(*_loaded(args, memory), **{key: _loaded(each, memory) for key, each in kwargs.items()})
+            results = function(*loaded(args, memory), **{key: loaded(each, memory) for key, each in kwargs.items()})
+            if not outputs:
+                return
             for output, result in zip(
                 outputs, [results] if isinstance(results, torch.Tensor) else results, strict=True
             ):
-                if output is not None and result is not None:
+                if output is not None and result is not None and output.span.size:
                     store(memory, output, result, inexact)
 
-    reads = [view.span for view in _views_in([*args, *kwargs.values()])]
+    reads = [view.span for view in views_in([*args, *kwargs.values()])]
     return Kernel(name, work, reads, [output.span for output in outputs if output is not None])
 
 
@@ -74,15 +76,15 @@ def fill(target: Span, byte: int) -> Kernel:
     return Kernel("fill", lambda memory: memory.fill(target, byte), [], [target])
 
 
-def _views_in(values: Sequence[Any]) -> Iterator[TensorView]:
+def views_in(values: Sequence[Any]) -> Iterator[TensorView]:
     for value in values:
         if isinstance(value, TensorView):
             yield value
         elif isinstance(value, (list, tuple)):
-            yield from _views_in(value)
+            yield from views_in(value)
 
 
-def _loaded(value: Any, memory: Memory) -> Any:
+def loaded(value: Any, memory: Memory) -> Any:
     if isinstance(value, TensorView):
         return memory.tensor(value)
-    return [_loaded(each, memory) for each in value] if isinstance(value, (list, tuple)) else value
+    return [loaded(each, memory) for each in value] if isinstance(value, (list, tuple)) else value

@@ -19,16 +19,41 @@ def uniform(
     return torch.empty_like(self).uniform_(low, high, generator=_generator(seed, offset + ahead))
 
 
-def random(self: torch.Tensor, low: int, high: int, seed: Counter, offset: Counter) -> torch.Tensor:
-    return torch.randint(low, high, self.shape, generator=_generator(seed, offset))
+def normal_around(
+    mean: float | torch.Tensor, std: float | torch.Tensor, seed: Counter, offset: Counter, like: torch.Tensor
+) -> torch.Tensor:
+    return torch.randn(like.shape, generator=_generator(seed, offset)) * std + mean
+
+
+def random(self: torch.Tensor, low: int, high: int, seed: Counter, offset: Counter, ahead: int = 0) -> torch.Tensor:
+    return torch.randint(low, high, self.shape, generator=_generator(seed, offset + ahead))
+
+
+def random_of_type(self: torch.Tensor, seed: Counter, offset: Counter, ahead: int = 0) -> torch.Tensor:
+    return torch.empty_like(self).random_(generator=_generator(seed, offset + ahead))
+
+
+def exponential(self: torch.Tensor, rate: float, seed: Counter, offset: Counter) -> torch.Tensor:
+    return torch.empty(self.shape).exponential_(rate, generator=_generator(seed, offset))
+
+
+def rrelu(
+    self: torch.Tensor, noise: torch.Tensor, low: float, high: float, training: bool, seed: Counter, offset: Counter
+) -> torch.Tensor:
+    if not training:
+        return torch.nn.functional.leaky_relu(self, (low + high) / 2)
+    noise.copy_(uniform(self, low, high, seed, offset).where(self <= 0, 1))
+    return self * noise
 
 
 def bernoulli(self: torch.Tensor, chance: float | torch.Tensor, seed: Counter, offset: Counter) -> torch.Tensor:
     return torch.rand(self.shape, generator=_generator(seed, offset)) < chance
 
 
-def multinomial(self: torch.Tensor, count: int, replacement: bool, seed: Counter, offset: Counter) -> torch.Tensor:
-    return torch.multinomial(self.float(), count, replacement, generator=_generator(seed, offset))
+def multinomial(
+    self: torch.Tensor, count: int, replacement: bool, seed: Counter, offset: Counter, ahead: int = 0
+) -> torch.Tensor:
+    return torch.multinomial(self.float(), count, replacement, generator=_generator(seed, offset + ahead))
 
 
 def randperm(count: int, seed: Counter, offset: Counter) -> torch.Tensor:
@@ -42,8 +67,20 @@ def dropout_mask(chance: float, seed: Counter, offset: Counter, ahead: int = 0, 
 
 
 def apply_dropout_mask(self: torch.Tensor, mask: torch.Tensor, chance: float) -> torch.Tensor:
-    kept = torch.from_numpy(numpy.unpackbits(mask.numpy(), count=self.numel())).view(self.shape)
+    kept = kept_by(mask, self.numel()).view(self.shape)
     return self * kept / (1 - chance) if chance < 1 else torch.zeros_like(self)
+
+
+def scale_kept(self: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
+    return self * kept_by(mask, self.numel()).view(self.shape) * scale
+
+
+def dropout(self: torch.Tensor, chance: float, seed: Counter, offset: Counter, mask: torch.Tensor) -> torch.Tensor:
+    return apply_dropout_mask(self, mask.copy_(dropout_mask(chance, seed, offset, like=mask)), chance)
+
+
+def kept_by(mask: torch.Tensor, count: int) -> torch.Tensor:
+    return torch.from_numpy(numpy.unpackbits(mask.numpy(), count=count))
 
 
 def _generator(seed: Counter, offset: Counter) -> torch.Generator:

@@ -6,10 +6,12 @@ import torch
 
 _EXACT_FUNCTIONS = frozenset(
     """
-    abs amax amin arange bernoulli cat ceil clamp clamp_max clamp_min clone copies copy embedding eye fill flip floor
-    gather index index_copy index_put index_select masked_fill masked_select max maximum min minimum neg normal ones
-    ones_like random randperm relu repeat roll round scatter sign slice_scatter sort stack to_copy topk tril triu
-    trunc uniform where zero zeros zeros_like
+    abs amax amin aminmax arange bernoulli cat ceil channel_shuffle clamp clamp_max clamp_min clone constant_pad_nd
+    copies copy cummax cummin embedding exponential eye fill fill_diagonal flip floor gather index index_copy
+    index_fill index_put index_select kthvalue masked_fill masked_scatter masked_select max maximum median min minimum
+    nanmedian neg normal normal_around one_hot ones ones_like permute put random random_of_type randperm relu repeat
+    repeat_interleave roll round scatter sign slice_scatter sort split_with_sizes_copy stack strided_slice take
+    to_copy top_k_top_p topk tril triu trunc uniform where zero zeros zeros_like
     """.split()
 )
 """These only move or pick values, and random operators give the same bits for the same seed."""
@@ -26,7 +28,7 @@ class Rounding:
 
     def __call__(self, result: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """If perturbed, each finite element moves one unit in the last place, and another way each time."""
-        if self._random is None or not dtype.is_floating_point:
+        if self._random is None or not dtype.is_floating_point or dtype.itemsize == 1:
             return result
         result = result.to(dtype)
         upwards = torch.rand(result.shape, generator=self._random) < 0.5

@@ -1,0 +1,251 @@
+"""Mixtures of experts: choosing experts, sorting tokens by expert, and a product for each group of rows."""
+
+import itertools
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from .activations import swiglu
+from .common import Ints, Tensor, emulated, gradients, operator, torch, undefined, valid, wide
+from .quantisation import as_numbers, dequantised, quantised, quantised_by_row
+
+_TOTALS, _COUNTS, _PAIRS = range(3)
+_UNGROUPED, _BY_ROWS, _BY_DEPTH = -1, 0, 2
+_UNQUANTISED, _DYNAMIC = -1, 1
+
+
+def _largest(scores: Tensor, count: int) -> Tensor:
+    """Of equal scores the first wins."""
+    return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+@operator(
+    "aclnnMoeGatingTopKSoftmax",
+    "tensor logits, tensor finished, i64 count, out tensor weights, out tensor experts, out tensor rows",
+)
+def softmax_gate(logits: Tensor, finished: Any, count: int) -> tuple[Tensor, ...]:
+    """A finished token is sent to the expert after the last."""
+    scores = wide(logits).softmax(-1)
+    weights = scores.gather(-1, experts := _largest(scores, count))
+    if finished is not None:
+        experts = experts.masked_fill(finished[..., None], logits.shape[-1])
+    return weights, experts, torch.arange(experts.numel()).view(count, -1).T
+
+
+@operator(
+    "aclnnMoeGatingTopK",
+    """tensor logits, tensor bias, i64 count, i64 kept_groups, i64 groups, i64 by_two_best, i64 renorm == 0,
+    i64 by_sigmoid, bool _gives_scores, f64 factor, f64 eps, out tensor weights, out tensor experts, out tensor scores""",
+)
+def grouped_gate(
+    logits: Tensor,
+    bias: Any,
+    count: int,
+    kept_groups: int,
+    groups: int,
+    by_two_best: int,
+    by_sigmoid: int,
+    factor: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """The bias counts in the choice of experts, and not in their weights."""
+    scores = wide(logits).sigmoid() if by_sigmoid else wide(logits).softmax(-1)
+    merits = (scores if bias is None else scores + bias).unflatten(-1, (groups, -1))
+    best_groups = _largest(merits.topk(2).values.sum(-1) if by_two_best else merits.amax(-1), kept_groups)
+    is_kept = torch.zeros(merits.shape[:-1], dtype=torch.bool).scatter_(-1, best_groups, True)
+    experts = _largest(merits.masked_fill(~is_kept[..., None], -torch.inf).flatten(-2), count)
+    weights = scores.gather(-1, experts)
+    if by_sigmoid:
+        weights = weights / (weights.sum(-1, keepdim=True) + eps)
+    return weights * factor, experts, scores
+
+
+def _routing_rules(given: SimpleNamespace) -> None:
+    emulated(given.quant_mode in (_UNQUANTISED, _DYNAMIC), f"quant_mode {given.quant_mode}")
+
+
+@operator(
+    "aclnnMoeInitRoutingV3",
+    """tensor tokens, tensor experts, tensor scale, tensor offset == None, i64 _active, i64 _capacity, i64 expert_count,
+    i64 drop_pad_mode == 0, i64 tally, bool gives_tally, i64 quant_mode, ints own_experts, i64 gives_sources,
+    out tensor rows, out tensor places, out tensor tallies, out tensor scales""",
+    rules=_routing_rules,
+)
+def route(
+    tokens: Tensor,
+    experts: Tensor,
+    scale: Any,
+    expert_count: int,
+    tally: int,
+    gives_tally: bool,
+    quant_mode: int,
+    own_experts: Ints,
+    gives_sources: int,
+    like: Tensor,
+) -> tuple[Tensor, ...]:
+    """Sort the tokens' copies by expert. Those for other ranks' experts are dropped, and leave undefined rows."""
+    (first, end), chosen = own_experts or (0, expert_count), experts.flatten().long()
+    order = chosen.argsort(stable=True)
+    order = order[(chosen[order] >= first) & (chosen[order] < end)]
+    sources, owners = order // experts.shape[-1], chosen[order] - first
+
+    rows, scales = tokens[sources], undefined([len(order)], torch.float32)
+    if quant_mode == _DYNAMIC:
+        rows, scales = quantised_by_row(rows if scale is None else wide(rows) * scale[owners % len(scale)], like.dtype)
+    elif scale is not None:
+        scales = scale[sources]
+    places = torch.full_like(chosen, -1)
+    if gives_sources:
+        places[: len(order)] = order
+    else:
+        places[order] = torch.arange(len(order))
+    counts = owners.bincount(minlength=end - first)
+    if tally == _PAIRS:
+        tallies = torch.zeros(expert_count, 2, dtype=torch.int64)
+        tallies[: int(counts.count_nonzero())] = torch.stack([torch.arange(first, end), counts], 1)[counts > 0]
+    else:
+        tallies = counts if tally == _COUNTS else counts.cumsum(0)
+    return _filled(rows, len(like)), places, tallies if gives_tally else torch.tensor(-1), _filled(scales, len(like))
+
+
+def _filled(rows: Tensor, count: int) -> Tensor:
+    return torch.cat([rows[:count], undefined([max(count - len(rows), 0), *rows.shape[1:]], rows.dtype)])
+
+
+@operator(
+    "aclnnMoeTokenPermute",
+    "tensor tokens, tensor experts, i64 _kept, bool padded_mode == False, out tensor rows, out tensor places",
+)
+def permute(tokens: Tensor, experts: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    order = experts.flatten().argsort(stable=True)
+    return tokens[order[: len(like)] // (experts.numel() // max(len(tokens), 1))], order.argsort()
+
+
+@operator(
+    "aclnnMoeTokenUnpermute",
+    "tensor rows, tensor places, tensor weights, bool padded_mode == False, ints _shape, out tensor out",
+)
+def unpermute(rows: Tensor, places: Tensor, weights: Any) -> Any:
+    """A copy whose place is past the rows was dropped, and counts as zero."""
+    valid((places >= 0).all(), "a place among the rows is negative")
+    copies = torch.nn.functional.pad(wide(rows), (0, 0, 0, 1))[places.long().clamp_max(len(rows))]
+    return copies if weights is None else (copies.view(*weights.shape, rows.shape[-1]) * weights[..., None]).sum(-2)
+
+
+@operator(
+    "aclnnMoeTokenPermuteGrad",
+    "tensor grad, tensor places, i64 copies, bool padded_mode == False, out tensor out",
+)
+def permute_backward(grad: Tensor, places: Tensor, copies: int) -> Any:
+    return unpermute(grad, places, torch.ones(len(places) // copies, copies))
+
+
+@operator(
+    "aclnnMoeTokenUnpermuteGrad",
+    """tensor rows, tensor grad, tensor places, tensor weights, bool padded_mode == False, ints _shape,
+    out tensor rows_grad, out tensor weights_grad""",
+)
+def unpermute_backward(rows: Any, grad: Tensor, places: Tensor, weights: Any, like: Tensor) -> Any:
+    if weights is None:
+        return *gradients(lambda each: unpermute(each, places, None), [torch.zeros(like.shape)], grad), None
+    return gradients(lambda each, factors: unpermute(each, places, factors), [rows, weights], grad)
+
+
+def _groups(group_list: Any, kind: int, limit: int) -> list[slice]:
+    sizes = torch.as_tensor(group_list)
+    ends = [0, *(sizes.cumsum(0) if kind == _COUNTS else sizes).tolist()]
+    valid(ends == sorted(ends) and ends[-1] <= limit, f"the groups end at {ends[1:]}, and there are {limit} rows")
+    return [slice(*pair) for pair in itertools.pairwise(ends)]
+
+
+def _of_group(tensors: Sequence[Tensor] | None, group: int, rank: int) -> Any:
+    """An argument is a list with a tensor of this rank for each group, or holds one tensor with them all."""
+    if not tensors:
+        return None
+    return tensors[0][group] if len(tensors) == 1 and tensors[0].dim() > rank else tensors[group]
+
+
+def _grouped_rules(given: SimpleNamespace) -> None:
+    emulated(given.list_kind in (_TOTALS, _COUNTS), f"group_list_type {given.list_kind}")
+    by_line = [*(given.scale or ()), *(given.weight_scale or ())]
+    emulated(all(len(each.shape) <= 2 for each in by_line), "a scale for each group of rows or block")
+    emulated(not given.scale or given.inputs[0].dtype == given.weights[0].dtype, "a product of two quantised types")
+    emulated(len(given.inputs) == 1 or not given.token_scale, "a scale for each token of several inputs")
+
+
+_GROUPED = """tensors inputs, tensors weights, *, tensors bias, tensors scale, tensors offset == None,
+    tensors weight_scale, tensors weight_offset, tensors token_scale, tensor group_list,
+    tensors activation_input == None, tensors activation_quant_scale == None, tensors activation_quant_offset == None,
+    i64 split, i64 axis, i64 list_kind, i64 act_type == 0"""
+_GROUPED_OUTPUTS = "out tensors out, tensors _activations, tensors _scales"
+
+
+@operator("aclnnGroupedMatmulV4", f"{_GROUPED}, {_GROUPED_OUTPUTS}", rules=_grouped_rules)
+@operator("aclnnGroupedMatmulV5", f"{_GROUPED}, ints _tuning, {_GROUPED_OUTPUTS}", rules=_grouped_rules)
+@operator(
+    "aclnnGroupedMatmulWeightNz", f"{_GROUPED}, ints _tuning, i64 _group_size, {_GROUPED_OUTPUTS}", rules=_grouped_rules
+)
+def grouped_matmul(
+    inputs: Sequence[Tensor], weights: Sequence[Tensor], *, split: int, axis: int, like: Tensor, **others: Any
+) -> list[Tensor]:
+    """With a `split` of 2 or 3 the products share one output, whose rows past the last group are undefined."""
+    group_list, token_scale = others["group_list"], (others["token_scale"] or [None])[0]
+    if axis == _BY_DEPTH:
+        depths = _groups(group_list, others["list_kind"], inputs[0].shape[1])
+        return [torch.stack([wide(inputs[0][:, each]) @ wide(weights[0][each]) for each in depths])]
+    if len(inputs) == 1 and group_list is not None and axis != _UNGROUPED:
+        rows = _groups(group_list, others["list_kind"], len(inputs[0]))
+        parts = [(inputs[0][each], None if token_scale is None else token_scale[each]) for each in rows]
+    else:
+        parts = [(each, token_scale) for each in inputs]
+
+    products = []
+    for group, (part, its_token_scale) in enumerate(parts):
+        weight = _of_group(weights, group, 2)
+        bias, scale, weight_scale, weight_offset = (
+            _of_group(others[name], group, 1) for name in ("bias", "scale", "weight_scale", "weight_offset")
+        )
+        if scale is not None or not part.is_floating_point():
+            product = dequantised(as_numbers(part) @ as_numbers(weight), scale, its_token_scale, bias, like.dtype)
+            products.append(quantised(product, like.dtype) if like.dtype == torch.int8 else product)
+            continue
+        if weight_scale is not None:
+            weight = (as_numbers(weight).float() + (0 if weight_offset is None else weight_offset)) * weight_scale
+        products.append(wide(part) @ wide(weight) + (0 if bias is None else bias))
+    return [_filled(torch.cat(products), len(like))] if split in (2, 3) else products
+
+
+def _fused_rules(given: SimpleNamespace) -> None:
+    emulated(given.self.dtype == given.weights[0].dtype == torch.int8, "a type other than int8")
+    emulated(len(given.scale[0].shape) <= 2, "a scale for each group of rows")
+
+
+@operator(
+    "aclnnGroupedMatmulSwigluQuantV2 aclnnGroupedMatmulSwigluQuantWeightNzV2",
+    """tensor self, tensors weights, tensors scale, tensors weight_assist_matrix == None, tensor bias == None,
+    tensor token_scale, tensor smooth_scale == None, tensor group_list, i64 dequant_mode == 0, i64 _dequant_dtype,
+    i64 quant_mode == 0, i64 list_kind, ints _tuning, out tensor out, out tensor out_scale""",
+    rules=_fused_rules,
+)
+def grouped_matmul_swiglu_quant(
+    self: Tensor,
+    weights: Sequence[Tensor],
+    scale: Sequence[Tensor],
+    token_scale: Tensor,
+    group_list: Tensor,
+    list_kind: int,
+) -> list[Tensor]:
+    if weights[0].dim() == len("ENKkn"):
+        # The program has laid the weights out in NZ itself, as tiles of k rows and n columns.
+        weights = [weights[0].permute(0, 2, 3, 1, 4).flatten(3).flatten(1, 2)]
+    products = [
+        dequantised(
+            as_numbers(self[rows]) @ as_numbers(_of_group(weights, group, 2)),
+            _of_group(scale, group, 1),
+            token_scale[rows],
+            None,
+            torch.float32,
+        )
+        for group, rows in enumerate(_groups(group_list, list_kind, len(self)))
+    ]
+    return [_filled(each, len(self)) for each in quantised_by_row(swiglu(torch.cat(products), -1), torch.int8)]

@@ -1,0 +1,76 @@
+"""Losses and their gradients."""
+
+from typing import Any
+
+from .common import Ints, Tensor, declare, gradients, operator, torch, wide
+
+_PAIR = "tensor input, tensor target"
+_NLL = f"{_PAIR}, tensor weight, i64 reduction, i64 ignored"
+_LOGITS = f"{_PAIR}, tensor weight, tensor positive_weight, i64 reduction"
+_CTC = "tensor log_probs, tensor targets, ints input_lengths, ints target_lengths"
+
+declare("aclnnMseLoss aclnnL1Loss aclnnSoftMarginLoss", f"{_PAIR}, i64 reduction, out tensor out")
+declare("aclnnMseLossBackward aclnnSoftMarginLossBackward", f"tensor grad, {_PAIR}, i64 reduction, out tensor out")
+declare("aclnnSmoothL1Loss", f"{_PAIR}, i64 reduction, f32 beta, out tensor out")
+declare("aclnnSmoothL1LossBackward", f"tensor grad, {_PAIR}, i64 reduction, f32 beta, out tensor out")
+declare("aclnnBinaryCrossEntropy", f"{_PAIR}, tensor weight, i64 reduction, out tensor out")
+declare("aclnnBinaryCrossEntropyBackward", f"tensor grad, {_PAIR}, tensor weight, i64 reduction, out tensor out")
+declare("aclnnBinaryCrossEntropyWithLogits", f"{_LOGITS}, out tensor out")
+declare("aclnnKlDiv", f"{_PAIR}, i64 reduction, *, bool log_target, out tensor out")
+declare(
+    "aclnnMultilabelMarginLoss",
+    f"{_PAIR}, i64 reduction, out tensor out, out tensor is_target",
+    "multilabel_margin_loss_forward",
+)
+
+
+@operator("aclnnNLLLoss", f"{_NLL}, out tensor out, out tensor total_weight")
+def nll_loss(self: Tensor, target: Tensor, weight: Tensor, *settings: int) -> Any:
+    return torch.ops.aten.nll_loss_forward(wide(self), target.long(), wide(weight), *settings)
+
+
+@operator("aclnnNLLLoss2d", f"{_NLL}, out tensor out, out tensor total_weight")
+def nll_loss_2d(self: Tensor, target: Tensor, weight: Tensor, *settings: int) -> Any:
+    return torch.ops.aten.nll_loss2d_forward(wide(self), target.long(), wide(weight), *settings)
+
+
+@operator("aclnnNLLLossBackward aclnnNLLLoss2dBackward", f"tensor grad, {_NLL}, tensor total_weight, out tensor out")
+def nll_loss_backward(
+    grad: Tensor, self: Tensor, target: Tensor, weight: Tensor, reduction: int, ignored: int, total: Tensor
+) -> Any:
+    backward = torch.ops.aten.nll_loss2d_backward if target.dim() > 1 else torch.ops.aten.nll_loss_backward
+    return backward(wide(grad), wide(self), target.long(), wide(weight), reduction, ignored, wide(total))
+
+
+@operator("aclnnL1LossBackward", f"tensor grad, {_PAIR}, i64 reduction, out tensor out")
+def l1_loss_backward(grad: Tensor, self: Tensor, target: Tensor, reduction: int, like: Tensor) -> Any:
+    return gradients(lambda each: torch.ops.aten.l1_loss(each, target, reduction), [self.expand(like.shape)], grad)
+
+
+@operator("aclnnBinaryCrossEntropyWithLogitsBackward", f"tensor grad, {_LOGITS}, out tensor out")
+def with_logits_backward(grad: Tensor, self: Tensor, *others: Any) -> Any:
+    return gradients(lambda each: torch.binary_cross_entropy_with_logits(each, *others), [self], grad)
+
+
+@operator("aclnnKlDivBackward", f"tensor grad, {_PAIR}, i64 reduction, bool log_target, out tensor out")
+def kl_div_backward(grad: Tensor, self: Tensor, target: Tensor, reduction: int, log_target: bool) -> Any:
+    return gradients(lambda each: torch.kl_div(each, target, reduction, log_target=log_target), [self], grad)
+
+
+@operator("aclnnKlDivTargetBackward", f"tensor grad, {_PAIR}, i64 reduction, bool log_target, out tensor out")
+def kl_div_target_backward(grad: Tensor, self: Tensor, target: Tensor, reduction: int, log_target: bool) -> Any:
+    return gradients(lambda each: torch.kl_div(self, each, reduction, log_target=log_target), [target], grad)
+
+
+@operator("aclnnCtcLoss", f"{_CTC}, i64 blank, bool zero_infinity, out tensor out, out tensor log_alpha")
+def ctc_loss(log_probs: Tensor, targets: Tensor, *settings: Any) -> Any:
+    """Only CANN's own gradient reads `log_alpha`, whose rows it pads. Ours computes the loss again."""
+    return torch.ops.aten._ctc_loss(log_probs, targets, *settings)[0], torch.tensor(torch.nan)
+
+
+@operator(
+    "aclnnCtcLossBackward",
+    f"tensor grad, {_CTC}, tensor _loss, tensor _log_alpha, i64 blank, bool zero_infinity, out tensor out",
+)
+def ctc_loss_backward(grad: Tensor, log_probs: Tensor, targets: Tensor, inputs: Ints, *settings: Any) -> Any:
+    return gradients(lambda each: torch.ops.aten._ctc_loss(each, targets, inputs, *settings)[0], [log_probs], grad)

@@ -1,0 +1,46 @@
+"""Refuses the element types that a card refuses."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from npu_cts.reference.device.errors import Code, require
+from npu_cts.reference.device.kernels.kernels import views_in
+from npu_cts.reference.device.memory import TensorView
+
+from ...support.data import read_toml
+from .kernels import Arguments, outputs_of
+from .registry import Operator, Role
+
+_READ = (Role.INPUT, Role.INOUT)
+
+
+@functools.cache
+def _table() -> dict[str, Any]:
+    return read_toml(Path(__file__).with_suffix(".toml"))
+
+
+@functools.cache
+def documented_types() -> dict[str, str]:
+    return {name: rule["types"] for rule in _table()["rule"] for name in rule["operators"].split()}
+
+
+def check_types(operator: Operator, given: Arguments, chip: str) -> None:
+    """Judge the first tensor that the operator reads. Where CANN's documents name no types, any is taken."""
+    first = next(views_in([given[each.name] for each in operator.parameters if each.role in _READ]), None)
+    if first is None or operator.name in _table()["moving"].split():
+        return
+    dtype = _name_of(first)
+    lacking = _table()["chip_lacks"].get(chip, "").split()
+    require(dtype not in lacking, f"the {chip} does not compute in {dtype}", Code.OPERATOR_ARGUMENT)
+    allowed = (operator.types or documented_types().get(operator.name, dtype)).split()
+    is_allowed = dtype in allowed
+    if not operator.types:
+        # The table says nothing about rare types. And many operators cast to their result's type, and check only that.
+        result = next(filter(None, outputs_of(operator, given)), first)
+        is_allowed = is_allowed or dtype not in _table()["common"].split() or _name_of(result) in allowed
+    require(is_allowed, f"a card takes {', '.join(allowed)} here, and not {dtype}", Code.OPERATOR_ARGUMENT)
+
+
+def _name_of(tensor: TensorView) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

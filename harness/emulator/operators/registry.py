@@ -1,0 +1,119 @@
+"""How an operator is declared, by us and by plugins. docs/operators.md describes the notation for parameters.
+
+The shim is generated from these declarations by a process that must start quickly, so nothing here imports torch.
+"""
+
+import ast
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+KINDS = tuple("tensor tensors scalar scalars ints bools floats bool i8 i32 u32 i64 u64 f32 f64 str".split())
+_PARAMETER = re.compile(r"(?:(out|inout) )?(\w+) (\w+)(?: == (.+))?")
+
+
+class Role(Enum):
+    INPUT = "input"
+    """The function gets it."""
+    OUT = "out"
+    """It takes one of the function's results."""
+    INOUT = "inout"
+    """The function gets it, and writes to it."""
+    FIXED = "fixed"
+    """Only one value of it is emulated."""
+    IGNORED = "ignored"
+    """It changes nothing that the model has."""
+
+
+class OperatorParameter(NamedTuple):
+    kind: str
+    name: str
+    role: Role
+    by_keyword: bool
+    only_value: object = None
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    name: str
+    parameters: tuple[OperatorParameter, ...]
+    function: Callable[..., Any] | str
+    """A text names a function of torch, an aten operator, or `module:function`."""
+    types: str | None = None
+    """The types that a card takes for the first tensor. Those of our own operators are in element_types.toml."""
+    workspace: Callable[[SimpleNamespace], int] | None = None
+    """It gets the arguments, and returns how many bytes of scratch memory the operator asks for."""
+    rules: Callable[[SimpleNamespace], None] | None = None
+    """It gets the arguments before the launch, and raises DeviceError for those that are refused."""
+    updatable: bool = False
+    """Whether it can tell the largest workspace that an update of a captured launch may need."""
+    sums_over: str | None = None
+    """The parameter that names a communicator, over whose ranks the results are then summed."""
+    sized_by_data: bool = False
+    """Whether its outputs have room for any result, and the caller asks for their shapes afterwards."""
+    builds_kernel: bool = False
+    """Whether the function takes views in place of tensors, and returns the kernel that it makes of them."""
+
+    @property
+    def is_always_checked(self) -> bool:
+        """Tell whether each call must ask the server. Otherwise only one with new types does."""
+        is_partial = any(each.role is Role.FIXED for each in self.parameters)
+        return bool(self.workspace or self.rules or self.builds_kernel or self.sums_over or is_partial)
+
+
+OPERATORS: dict[str, Operator] = {}
+STAND_INS: dict[str, Callable[..., Any]] = {}
+"""The functions that stand in for the kernels of torch.library operators, by the operators' qualified names."""
+
+
+def declare(names: str, parameters: str, function: Callable[..., Any] | str | None = None, **traits: Any) -> None:
+    """Declare a family of operators that have the same parameters.
+
+    An `aclnnInplace…` among several lacks the `out` parameters, and its result goes to its first. With no function,
+    each is computed by torch's function of its name: `aclnnLogicalAnd` by `logical_and`.
+    """
+    members, declared = names.split(), parsed(parameters)
+    for name in members:
+        in_place = len(members) > 1 and name.startswith("aclnnInplace")
+        its = tuple(each for each in declared if each.role is not Role.OUT) if in_place else declared
+        torch_name = name.removeprefix("aclnn").removeprefix("Inplace")
+        OPERATORS[name] = Operator(name, its, function or torch_name, **traits)
+
+
+def operator(names: str, parameters: str, **traits: Any) -> Callable[[Function], Function]:
+    """Declare the operators that the decorated function computes."""
+
+    def register(function: Function) -> Function:
+        declare(names, parameters, function, **traits)
+        return function
+
+    return register
+
+
+@functools.cache
+def parsed(text: str) -> tuple[OperatorParameter, ...]:
+    parameters, by_keyword = [], False
+    for entry in filter(None, (" ".join(each.split()) for each in text.split(","))):
+        if entry == "*":
+            by_keyword = True
+            continue
+        match = _PARAMETER.fullmatch(entry)
+        if match is None or match[2] not in KINDS:
+            raise ValueError(f"{entry!r} is not `[out|inout] KIND NAME`, with one of the kinds {', '.join(KINDS)}")
+        direction, kind, name, only = match.groups()
+        if direction and kind not in ("tensor", "tensors"):
+            raise ValueError(f"in {entry!r}, only a tensor or a list of tensors can be written")
+        if only:
+            parameters.append(OperatorParameter(kind, name, Role.FIXED, by_keyword, ast.literal_eval(only)))
+        else:
+            role = Role.IGNORED if name.startswith("_") else Role(direction or "input")
+            parameters.append(OperatorParameter(kind, name, role, by_keyword))
+    if len({each.name for each in parameters}) < len(parameters):
+        raise ValueError(f"two parameters have one name in {text!r}")
+    return tuple(parameters)

@@ -1,0 +1,59 @@
+"""Adds operators of your own to the emulator. docs/operators.md shows how.
+
+A module that uses this is given to `npu-cts emulate --plugin` or `pytest --npu-plugin`, or is named by an entry point
+in the group `npu_cts.operators`. Its functions run in the emulator's server, on CPU tensors.
+"""
+
+import re
+from collections.abc import Callable
+from types import SimpleNamespace
+
+from npu_cts.harness.emulator.dtypes import ACL_DTYPES
+from npu_cts.harness.emulator.operators import registry
+from npu_cts.harness.emulator.operators.registry import Function
+
+__all__ = ["library_operator", "operator"]
+
+
+def operator(
+    name: str,
+    parameters: str,
+    *,
+    types: str | None = None,
+    workspace: Callable[[SimpleNamespace], int] | None = None,
+    updatable: bool = False,
+    sums_over: str | None = None,
+) -> Callable[[Function], Function]:
+    """Declare that the decorated function computes the aclnn operator `name`.
+
+    `parameters` are those of its GetWorkspaceSize function but for the last two, such as
+    "tensor self, f64 scale, out tensor out". The function gets the inputs, and returns the outputs.
+    """
+    if not re.fullmatch(r"aclnn\w+", name, re.ASCII) or name.endswith("GetWorkspaceSize"):
+        raise ValueError(f"{name!r} is not the name of an aclnn operator, such as aclnnAdd")
+    if unknown := set((types or "").split()) - {each for each, _ in ACL_DTYPES.values()}:
+        raise ValueError(f"{name} has types that the emulator does not know: {', '.join(sorted(unknown))}")
+    parsed = registry.parsed(parameters)
+    writes = any(each.role in (registry.Role.OUT, registry.Role.INOUT) for each in parsed)
+    if not writes and not (name.startswith("aclnnInplace") and parsed and parsed[0].kind == "tensor"):
+        raise ValueError(f"{name} would write nothing: mark a parameter with `out` or `inout`")
+    if sums_over and not any((each.kind, each.name) == ("str", sums_over) for each in parsed):
+        raise ValueError(f"{name} has no parameter `str {sums_over}` to name a communicator")
+    return registry.operator(
+        name, parameters, types=types, workspace=workspace, updatable=updatable, sums_over=sums_over
+    )
+
+
+def library_operator(name: str) -> Callable[[Function], Function]:
+    """Declare that the decorated function stands in for the NPU kernel of the torch.library operator `name`.
+
+    The function gets the operator's arguments, writes to those that the schema marks, and returns its results.
+    """
+    if not re.fullmatch(r"\w+::\w+(\.\w+)?", name, re.ASCII):
+        raise ValueError(f"{name!r} is not the name of a torch.library operator, such as mylib::scale")
+
+    def register(function: Function) -> Function:
+        registry.STAND_INS[name] = function
+        return function
+
+    return register
