@@ -3,19 +3,26 @@
 import functools
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import npu_cts
 
-_SUFFIXES = (".py", ".toml", ".c", ".ini", ".html")
+_SUFFIXES = (".py", ".toml", ".c", ".h", ".ini", ".html")
 
 
 @functools.cache
 def content_hash() -> str:
-    """Of the cases, and all that decides their results. It is the same in a checkout and when installed."""
-    package, digest = Path(npu_cts.__file__).parent, hashlib.sha256()
+    """Return a hash of the cases and of all that decides their results. A checkout and its wheel have the same."""
+    return hash_of_files(Path(npu_cts.__file__).parent, lambda path: path.suffix in _SUFFIXES)
+
+
+def hash_of_files(package: Path, counts: Callable[[Path], bool]) -> str:
+    """Hash the names and contents of the files that count. `counts` is given each path relative to the package."""
+    digest = hashlib.sha256()
     paths = [Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names]
-    for path in sorted(each for each in paths if each.suffix in _SUFFIXES):
-        digest.update(path.relative_to(package).as_posix().encode() + b"\0")
-        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    for path in sorted(paths):
+        if counts(relative := path.relative_to(package)) and path.is_file():
+            digest.update(os.fsencode(relative) + b"\0")
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
     return f"sha256:{digest.hexdigest()}"

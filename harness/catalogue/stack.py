@@ -1,10 +1,12 @@
 """The stack under test: its release, its chip and its features."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from npu_cts.reference.runtime.alloc_conf import Dialect
 
-from .releases import pinned_releases
+from .baselines import Baseline
+from .releases import known_releases
 
 FEATURES = {
     "ascendc-backend": "the ascendc backend of torch.compile",
@@ -20,7 +22,7 @@ FEATURES = {
 }
 """What stacks differ in, and how the summary names each."""
 FEATURES_OF_THE_MACHINE = frozenset({"default-device", "expandable-pinned", "graph-tree", "value-wait"})
-"""What is installed beside torch_npu can add these, so they are probed also for a pinned release."""
+"""These depend on what is installed beside torch_npu."""
 
 PROFILES = {"base": frozenset[str](), "full": frozenset(FEATURES)}
 """The features that a verdict requires."""
@@ -39,29 +41,46 @@ class Stack:
     """As CANN names it, such as Ascend910B3."""
     padding: int
     """The bytes that the device's allocator adds to each request."""
-    pinned: bool = False
-    defects: tuple[str, ...] = ()
+    has_device_model: bool = True
+    """This is false on cards, where nothing can tell of a race."""
+    baseline: Baseline | None = None
+    """The reference has none."""
+    features_not_found: frozenset[str] = frozenset()
+    """The baseline requires these, so their cases run, although the probe did not find them."""
 
     @property
     def name(self) -> str:
         return f"torch_npu {self.torch_npu}" if self.torch_npu else "the reference runtime"
 
     @property
+    def pinned(self) -> bool:
+        """Whether its version is that of a known release, with no local part."""
+        return self.torch_npu is None or self.torch_npu in known_releases()
+
+    @property
+    def defects(self) -> tuple[str, ...]:
+        return self.baseline.defects if self.baseline else ()
+
+    @property
     def absent_features(self) -> list[str]:
         return sorted(FEATURES.keys() - self.features)
 
-    def with_pinned_facts(self) -> "Stack":
-        """For a release that we know, the data wins over the probe: a lost feature then fails its cases."""
-        if self.torch_npu is None:
-            return replace(self, pinned=True)
-        release = pinned_releases().get(self.torch_npu)
-        if release is None:
-            return self
-        return replace(
+    def lacking(self, needs: Iterable[str]) -> list[str]:
+        """Return those of these features and allocator keys that it does not have."""
+        return [each for each in needs if each not in self.features and each not in self.allocator_keys]
+
+    def describe_lack(self, absent: Iterable[str]) -> str:
+        return f"{self.name} lacks {' and '.join(FEATURES.get(each, each) for each in absent)}"
+
+    def held_to(self, baseline: Baseline) -> "Stack":
+        """Add what the baseline requires to what the probe found, so that a lost feature fails its cases."""
+        stack = replace(
             self,
-            features=release.features | (self.features & FEATURES_OF_THE_MACHINE),
-            dialect=release.dialect,
-            allocator_keys=release.allocator_keys,
-            pinned=True,
-            defects=release.defects,
+            baseline=baseline,
+            features=self.features | baseline.features,
+            features_not_found=baseline.features - self.features,
         )
+        if not baseline.is_the_builds_version:
+            return stack
+        release = baseline.release
+        return replace(stack, dialect=release.dialect, allocator_keys=self.allocator_keys | release.allocator_keys)

@@ -7,6 +7,7 @@ import click
 from ..support.errors import SetupError
 from .alloc_conf import alloc_conf
 from .doctor import doctor
+from .draft_release import draft_release
 from .emulate import emulate
 from .faults import faults
 from .matrix.command import matrix
@@ -32,7 +33,20 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, emulate, model, doctor, alloc_conf, requirements, faults, matrix, merge, verify, compare],
+    commands=[
+        run,
+        emulate,
+        model,
+        doctor,
+        alloc_conf,
+        requirements,
+        faults,
+        matrix,
+        merge,
+        verify,
+        compare,
+        draft_release,
+    ],
 )
 @click.version_option(package_name="npu-cts")
 def main() -> None:

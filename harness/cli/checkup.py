@@ -15,12 +15,10 @@ from npu_cts.reference.device.config import MachineConfig
 from npu_cts.reference.runtime.alloc_conf import NPU_VARIABLE, SHARED_VARIABLE, Dialect
 
 from .. import targets
-from ..catalogue.releases import pinned_releases
+from ..catalogue.baselines import baseline_for
 from ..catalogue.stack import Stack
-from ..emulator.shim.building import find_compiler
 from ..support.cards import VISIBLE_VARIABLE, visible_cards
-from ..support.errors import SetupError
-from ..targets import Target, installed_version, inventory
+from ..targets import Target, builds, inventory
 from ..workers.session import Session
 from .alloc_advice.reading import refusal_of
 
@@ -31,8 +29,8 @@ class Problem(NamedTuple):
 
 
 def problems_for(target: Target) -> list[Problem]:
-    beneath = {Target.HARDWARE: _of_cann_and_cards, Target.EMULATED: _of_emulation}.get(target)
-    return [*_of_packages(target), *(beneath() if beneath else ()), *_of_allocator_settings()]
+    beneath = _of_cann_and_cards() if target is Target.HARDWARE else _of_the_model(target)
+    return [*_of_packages(target), *beneath, *_of_allocator_settings()]
 
 
 def loaded(target: Target) -> Stack:
@@ -53,7 +51,7 @@ def cuda_of_torch() -> str | None:
 
 
 def _of_packages(target: Target) -> Iterator[Problem]:
-    torch, torch_npu = installed_version("torch"), installed_version("torch-npu")
+    torch, torch_npu = builds.installed_version("torch"), builds.installed_version("torch-npu")
     if torch is None:
         yield Problem("torch is not installed", "install a CPU build of it")
     elif target is Target.REFERENCE:
@@ -73,11 +71,10 @@ def _series(version: str) -> str:
     return f"{Version(version).major}.{Version(version).minor}"
 
 
-def _of_emulation() -> Iterator[Problem]:
-    try:
-        find_compiler()
-    except SetupError as error:
-        yield Problem(str(error), "install gcc or clang, or use --npu-target reference")
+def _of_the_model(target: Target) -> Iterator[Problem]:
+    for problem in targets.problems_of_the_model(target):
+        what, _, remedy = problem.rpartition(": ")
+        yield Problem(what, remedy)
 
 
 def _of_cann_and_cards() -> Iterator[Problem]:
@@ -97,9 +94,11 @@ def _of_cann_and_cards() -> Iterator[Problem]:
 
 
 def _of_allocator_settings() -> Iterator[Problem]:
-    if (release := pinned_releases().get(installed_version("torch-npu") or "")) is None:
-        return
-    read = [NPU_VARIABLE, *[SHARED_VARIABLE] * (release.dialect is not Dialect.LEGACY)]
+    baseline = baseline_for(builds.version() or "")
+    if not baseline.is_the_builds_version:
+        return  # Another version may read them in another way.
+    release = baseline.release
+    read = [NPU_VARIABLE] if release.dialect is Dialect.LEGACY else [NPU_VARIABLE, SHARED_VARIABLE]
     given = [name for name in read if name in os.environ]
     if len(given) > 1:
         yield Problem(f"{' and '.join(given)} are both set", f"unset {SHARED_VARIABLE}")

@@ -22,17 +22,20 @@ from ..support.text import counted, one_line, printable
 def doctor(requested: str) -> None:
     """Show the stack that is here, and what to do about each problem. Exits with 1 if there is one."""
     from .. import targets
+    from ..catalogue.baselines import baseline_for
     from ..catalogue.stack import FEATURES
     from ..support.cards import VISIBLE_VARIABLE
-    from ..targets import inventory
+    from ..targets import builds, inventory
     from . import checkup
 
     target, reason = targets.wanted(requested, cards_requested=False)
     cuda = checkup.cuda_of_torch()
     _show("target", target.value + (f", because {reason}" if reason else ""))
     _show("Python", f"{platform.python_version()} on {platform.machine()}")
-    _show("torch", (targets.installed_version("torch") or "not installed") + (f", for CUDA {cuda}" if cuda else ""))
-    _show("torch_npu", targets.installed_version("torch-npu") or "not installed")
+    _show("torch", (builds.installed_version("torch") or "not installed") + (f", for CUDA {cuda}" if cuda else ""))
+    _show("torch_npu", builds.version() or "not installed")
+    if version := builds.version():
+        _show("baseline", str(baseline_for(version)))
     _show("CANN", inventory.cann_version())
     _show("driver", inventory.driver_version())
     _show("firmware", inventory.firmware_version())

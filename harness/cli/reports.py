@@ -45,17 +45,22 @@ def verify(path: Path) -> None:
     Exits with 0 if the report adds up and is a pass, and otherwise with 1.
     """
     from ..plugin.listing import listed_cases
-    from ..reports import files, verdict, verifying
+    from ..reports import files, setups, verdict, verifying
 
     report = files.read_report(path)
     faults = [*verifying.contradictions_in(report), *verifying.departures_from(listed_cases(), report)]
-    faults += verifying.views_that_differ(report, path) if path.is_dir() else ()
+    if path.is_dir():
+        faults += verifying.faults_of_the_views(report, path)
     if faults:
         click.secho("The report cannot be trusted:", fg="red", bold=True)
-        _show_lines([*faults[:_MAX_SHOWN], *[f"and {len(faults) - _MAX_SHOWN} more"] * (len(faults) > _MAX_SHOWN)])
+        if len(faults) > _MAX_SHOWN:
+            faults[_MAX_SHOWN:] = [f"and {len(faults) - _MAX_SHOWN} more"]
+        _show_lines(faults)
     else:
         click.echo(f"The report adds up, and has the {len(report.cases)} cases of this suite.")
         _show_verdict(verdict.summed_up(report))
+    click.secho("By its own account:", bold=True)
+    _show_lines(setups.provenance_of(report))
     sys.exit(0 if verdict.is_a_pass(report) and not faults else 1)
 
 
@@ -81,10 +86,13 @@ def compare(old_path: Path, new_path: Path) -> None:
 
 
 def _show_verdict(report: Report) -> None:
+    from ..reports.departures import Departures
     from ..reports.verdict import headline
 
     click.secho(one_line(f"Verdict: {headline(report)}"), bold=True)
     _show_lines([", ".join(f"{n} {word}" for word, n in report.counts.items() if n), *report.verdict.reasons])
+    if report.stack and report.stack.baseline:
+        _show_lines([f"against the baseline {report.stack.baseline.release}: {Departures.of(report).tally}"])
 
 
 def _show_lines(lines: list[str]) -> None:

@@ -14,10 +14,10 @@ import threading
 import torch
 
 from npu_cts.reference.device.collectives import Communicator
-from npu_cts.reference.device.config import MachineConfig
+from npu_cts.reference.device.config import ADDRESS_SPACE, MachineConfig
 from npu_cts.reference.device.host import Host
 from npu_cts.reference.device.machine import Machine
-from npu_cts.reference.device.memory import ADDRESS_SPACE, BASE_ADDRESS
+from npu_cts.reference.device.memory import BASE_ADDRESS
 
 from ..support.cards import visible_cards
 from ..support.channel import Channel

@@ -5,8 +5,11 @@ import os
 import secrets
 import socket
 import subprocess
+import time
 from collections.abc import Mapping
 from typing import Any
+
+import psutil
 
 from npu_cts.reference.device.config import MachineConfig
 from npu_cts.reference.device.findings import Finding
@@ -15,15 +18,17 @@ from ..support.channel import Channel
 from ..support.errors import SetupError
 from ..support.interpreter import module_command
 from . import shim
+from .limits import check_limits
 from .shim.building import build
 
-_REPLY_SECONDS = 120
+_REPLY_SECONDS, _DESCRIPTION_SECONDS, _POLL_SECONDS = 120, 5, 0.2
 _BACKLOG = 1024
 
 
 class Emulator:
     def __init__(self, config: MachineConfig | None = None) -> None:
         """Its machines must all have the CANN version of `config`, which decides what the libraries export."""
+        check_limits()
         self._cann_home = build(config or MachineConfig())
         self._control, theirs = Channel.pair()
         with theirs.socket:
@@ -39,7 +44,8 @@ class Emulator:
 
     @property
     def running(self) -> bool:
-        return self._process.poll() is None
+        """A server that a signal has stopped counts as lost, since whoever calls it would wait for ever."""
+        return self._process.poll() is None and psutil.Process(self._process.pid).status() != psutil.STATUS_STOPPED
 
     def open_machine(self, config: MachineConfig) -> str:
         """Returns its address at once. Clients that come before the server is up wait in the backlog."""
@@ -62,7 +68,11 @@ class Emulator:
         return shim.environment(base, self._cann_home, address)
 
     def describe(self, address: str) -> str:
-        return str(self._ask("describe", address))
+        """Say what each stream waits for. This explains a hang, so it must not hang itself."""
+        try:
+            return str(self._ask("describe", address, _DESCRIPTION_SECONDS))
+        except SetupError as error:
+            return str(error)
 
     def take_findings(self, address: str) -> list[Finding]:
         """Those made since the last time of asking."""
@@ -80,16 +90,23 @@ class Emulator:
         self._process.kill()
         self._process.wait()
 
-    def _ask(self, command: str, address: str) -> Any:
+    def _ask(self, command: str, address: str, seconds: float = _REPLY_SECONDS) -> Any:
+        deadline = time.monotonic() + seconds
         try:
             self._control.send((command, address, None))
-            return self._control.receive(timeout=_REPLY_SECONDS)
+            while not self._control.has_message(_POLL_SECONDS):
+                if not self.running or time.monotonic() > deadline:
+                    raise TimeoutError
+            return self._control.receive(timeout=seconds)
         except (OSError, EOFError) as error:
+            lost = self._lost()
             self.close()
-            raise self._lost() from error
+            raise lost from error
         except BaseException:
             self.close()  # The reply would be taken for that of the next question.
             raise
 
     def _lost(self) -> SetupError:
-        return SetupError(f"the emulator's server was lost (exit status {self._process.poll()})")
+        if (status := self._process.poll()) is not None:
+            return SetupError(f"the emulator's server was lost (exit status {status})")
+        return SetupError(f"the emulator's server was lost: it {'did not answer' if self.running else 'was stopped'}")

@@ -19,6 +19,13 @@ STEPS = 3
 class OperatorFailed(Exception):
     """The target could not run one of the model's operators."""
 
+    def __init__(self, place: str, cause: str) -> None:
+        super().__init__(place, cause)
+        self.place = place
+
+    def __str__(self) -> str:
+        return f"{self.place} failed: {self.args[1]}"
+
 
 def eager_against_cpu(npu: Runtime, packed: PackedModel, outputs: Tensors | None = None) -> float:
     """`outputs` are the module's own, which owe nothing to the export."""
@@ -30,7 +37,7 @@ def eager_against_cpu(npu: Runtime, packed: PackedModel, outputs: Tensors | None
             results = model.perform(node, function, args, kwargs)
             npu.synchronize()
         except RuntimeError as error:
-            raise OperatorFailed(f"aten.{node.operator} in {places[node.name]} failed: {error}") from error
+            raise OperatorFailed(f"aten.{node.operator} in {places[node.name]}", str(error)) from error
         return results
 
     actual = model.run(model.upload(packed.inputs(0)), perform=one_at_a_time)

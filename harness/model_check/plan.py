@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,9 +16,11 @@ from npu_cts.reference.programs.execution import Tensors
 from npu_cts.reference.programs.folding import fold, unfolded
 from npu_cts.reference.programs.graph import ModelError
 
-from ..catalogue.stack import FEATURES
+from ..catalogue.stack import Stack
 from ..support.errors import SetupError
-from ..workers.race_policy import FOR_OUR_BODIES
+from ..targets.features import AbsentFeature
+from ..workers.failures import causes_of, missing_operator_in, model_gap_in
+from ..workers.policy import Policy
 from ..workers.session import Started
 from . import checks
 from .decode_loop import decode_loop, self_attentions
@@ -28,10 +29,6 @@ from .preparing import Exported
 from .staged import across_stages
 
 _SECONDS_PER_CHECK = 3600
-_NOT_MODELLED = re.compile(
-    r"(?:operator|data type|(?:flash )?attention with) [^:\n]*? is not (?:emulated|modelled)"
-    r"|aclnn\w+(?= or \w+ not in libopapi)|the reference runtime does not implement \S+"
-)
 
 
 @dataclass(frozen=True)
@@ -112,24 +109,39 @@ class CheckPlan:
 
 def run_check(check: Check, started: Started) -> Result:
     """Raises SetupError if the device model lacks one of the operators, which says nothing about the model."""
-    absent = [FEATURES[each] for each in check.needs if each not in started.stack.features]
-    if reason := check.obstacle or (absent and f"{started.stack.name} lacks {' and '.join(absent)}"):
-        return Result(check.name, "skipped", str(reason))
-    started.ranks.race_policy = FOR_OUR_BODIES
+    if check.obstacle:
+        return Result(check.name, "skipped", check.obstacle)
+    if absent := started.stack.lacking(check.needs):
+        return Result(check.name, "skipped", started.stack.describe_lack(absent))
+    started.ranks.policy = Policy.for_our_bodies(started.stack)
     began = time.monotonic()
     try:
         with _quiet():
             ranks = started.ranks(check.body, *check.args, ranks=check.ranks, timeout=_SECONDS_PER_CHECK)
     except SetupError:
         raise
+    except AbsentFeature as lack:
+        return Result(check.name, "skipped", started.stack.describe_lack([lack.feature]))
     except Exception as error:
+        if gap := _gap_behind(error, started.stack):
+            where = f", which {error.place} needs" if isinstance(error, checks.OperatorFailed) else ""
+            raise SetupError(f"the model cannot be checked without a card: {gap}{where}") from None
         text = "\n".join([str(error), *getattr(error, "__notes__", ())])
-        if lacking := _NOT_MODELLED.search(text):
-            where = f", which {text.partition(' failed: ')[0]} needs" * isinstance(error, checks.OperatorFailed)
-            what = lacking[0] if " not " in lacking[0] else f"operator {lacking[0]} is not emulated"
-            raise SetupError(f"the model cannot be checked without a card: {what}{where}") from None
         return Result(check.name, "failed", text, seconds=time.monotonic() - began)
     return Result(check.name, "passed", "", max(each.value for each in ranks), time.monotonic() - began)
+
+
+def _gap_behind(error: BaseException, stack: Stack) -> str | None:
+    """If the check failed only because the emulator or the reference lacks something, say what."""
+    if not stack.has_device_model:
+        return None
+    if operator := missing_operator_in(error):
+        return f"operator {operator} is not emulated"
+    if stack.torch_npu is None:
+        for cause in causes_of(error):
+            if isinstance(cause, NotImplementedError):
+                return str(cause)
+    return model_gap_in(error)
 
 
 @contextlib.contextmanager

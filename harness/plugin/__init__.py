@@ -12,6 +12,7 @@ from ..support.lazy import without_backend_autoload
 from . import example_budget
 from .cases import COLLECTED, SUITES, case_id, uses_workers
 from .options import add_options, any_flag_given
+from .withdrawing import withdraw_report_named_in
 
 pytest_plugins = ["npu_cts.fixtures.workers"]
 pytest.register_assert_rewrite("npu_cts.suites")
@@ -19,8 +20,17 @@ pytest.register_assert_rewrite("npu_cts.suites")
 _MENTIONS_US = re.compile(rb"\bnpu_(cts|ranks|fresh|stack)\b")
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     add_options(parser)
+    # This is the first hook that a plugin gets.
+    if config := pluginmanager.get_plugin("pytestconfig"):
+        withdraw_report_named_in(config.invocation_params.args)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(args: list[str]) -> None:
+    """By now the arguments have those of the configuration file too."""
+    withdraw_report_named_in(args)
 
 
 @pytest.hookimpl(tryfirst=True)

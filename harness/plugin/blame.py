@@ -1,55 +1,65 @@
-"""A first reading of a failure: how it ended, whose it is, and its error code."""
+"""A first reading of a failure: how it ended, whose it is, and its error code.
+
+It goes by the error's type and circumstances, and reads no messages but those of torch_npu and pytest-timeout.
+"""
 
 import re
+import traceback
+from pathlib import Path
+from typing import Literal
 
+import pytest
 from hypothesis.errors import Flaky, HypothesisException
 
-from npu_cts.reference.device.errors import Code
+from npu_cts.reference.device.errors import DeviceError
 
 from ..assertions.gate import GateError
-from ..reports.schema import Outcome, Owner
-from ..support.errors import OuterTimeout, RankFailure, SetupError
+from ..reports.standing import Owner
+from ..support.errors import SetupError
+from ..workers.failures import circumstances_of, missing_operator_in, model_gap_in
+from .cases import SUITES
 
 _ERROR_CODE = re.compile(r"(?:error code(?: is|[:=])?|ErrCode=|ret(?: =|:)) ?([0-9]+)|\b(ERR[0-9]{5}|E[A-Z][0-9]{4})\b")
-_NO_OPERATOR = re.compile(r"aclnn\w+GetWorkspaceSize not (found|in)")
-_LOST = "was lost with the process that forked it"
-_CRASH = re.compile(rf"(?:rank|ranks [0-9]+ to) [0-9]+ (?:was killed by|exited with status|{_LOST})")
-_HANG = re.compile(r"rank [0-9]+ hung|to [0-9]+ hung|the device model found a (?:deadlock|stall)|^Timeout")
 
 
-def message_of(error: BaseException) -> str:
-    return "\n".join([str(error), *getattr(error, "__notes__", ())])
-
-
-def outcome_of(error: BaseException | None) -> Outcome:
+def outcome_of(error: BaseException | None) -> Literal["failed", "crashed", "hung"]:
     if error is None:
         return "failed"
-    if isinstance(error, RankFailure) and _CRASH.search(str(error)):
-        return "crashed"
-    return "hung" if isinstance(error, OuterTimeout) or _HANG.search(message_of(error)) else "failed"
+    if isinstance(error, pytest.fail.Exception) and str(error).startswith("Timeout"):
+        return "hung"
+    return circumstances_of(error).outcome
 
 
 def owner_of(error: BaseException | None) -> Owner:
     """`error` is None for a case that passed against an expectation."""
     if error is None or (isinstance(error, HypothesisException) and not isinstance(error, Flaky)):
         return "suite"
-    message = message_of(error)
-    on_a_rank = "raised on rank" in message
-    if isinstance(error, SetupError) or _LOST in message or "while waiting for cards" in message:
+    circumstances = circumstances_of(error)
+    if isinstance(error, SetupError) or circumstances.runner_broke:
         return "broken runner"
-    if isinstance(error, OSError | MemoryError) and not on_a_rank:
+    if isinstance(error, OSError | MemoryError) and not circumstances.on_a_rank:
         return "broken runner"
-    if isinstance(error, GateError) or (isinstance(error, AttributeError | ImportError) and "torch" in str(error)):
-        return "absent feature"
-    if isinstance(error, RuntimeError) and _NO_OPERATOR.search(str(error)):
-        return "absent feature"
-    is_not_modelled = isinstance(error, RuntimeError) and error_code_in(str(error)) == str(Code.NOT_MODELLED.value)
-    if isinstance(error, NameError | SyntaxError) or is_not_modelled:
+    if isinstance(error, NameError | SyntaxError) or model_gap_in(error):
         return "suite"
-    # In pytest's own process only a failed check speaks of the runtime.
-    is_a_finding = isinstance(error, AssertionError | Flaky) or not isinstance(error, Exception)
-    return "runtime" if on_a_rank or is_a_finding else "suite"
+    if isinstance(error, GateError) or _is_a_missing_name_of_torch(error) or missing_operator_in(error):
+        return "absent feature"
+    is_a_failed_check = isinstance(error, AssertionError | Flaky) or not isinstance(error, Exception)
+    return "runtime" if circumstances.on_a_rank or is_a_failed_check or _was_raised_by_a_case(error) else "suite"
 
 
-def error_code_in(text: str) -> str | None:
+def error_code_of(error: BaseException | None, output: str) -> str | None:
+    """Return the first code of CANN or torch_npu in the error, in its notes, or else in the output."""
+    if isinstance(error, DeviceError):
+        return str(error.code.value)
+    text = "\n".join([str(error or ""), *getattr(error, "__notes__", ()), output])
     return next((found[1] or found[2] for found in _ERROR_CODE.finditer(text) if found[1] != "0"), None)
+
+
+def _was_raised_by_a_case(error: BaseException) -> bool:
+    """Every case passes on the reference, so one that cannot even unpack its results was given wrong ones."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return bool(frames) and Path(frames[-1].filename).resolve().is_relative_to(SUITES)
+
+
+def _is_a_missing_name_of_torch(error: BaseException) -> bool:
+    return isinstance(error, AttributeError | ImportError) and "torch" in str(error)

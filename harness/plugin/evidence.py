@@ -1,7 +1,6 @@
 """--npu-report, where the cases run: what the report needs goes on pytest's reports, as plain data for xdist."""
 
 import math
-import re
 import shlex
 from collections.abc import Generator
 from typing import Any
@@ -10,17 +9,18 @@ import pytest
 
 from ..assertions import numerics
 from ..reports.privacy import scrubbed
-from ..reports.schema import Comparison, Failure, Stack
+from ..reports.schema import Baseline, Comparison, Failure, Stack
+from ..reports.standing import EXCUSES
 from ..support.errors import SetupError
+from ..support.internals import bare_traceback
 from ..targets import inventory
 from ..workers.nodes.description import describe_node
 from . import blame, reproduce
 from .cases import case_id
-from .expecting import WAIVED
+from .facts import Facts
 from .run import Run
 
 ATTRIBUTE = "npu_cts_evidence"
-_PYTESTS_OWN = re.compile(r"/(_pytest|pluggy|harness/plugin)/")
 _MAX_REASON, _MAX_TRACEBACK, _MAX_OUTPUT = 500, 30_000, 5_000
 
 
@@ -39,19 +39,21 @@ class Evidence:
             for (absolute, relative), (n, worst) in numerics.tally.take().items()
         ]
         if case_id(item) is not None:
+            facts = Facts.on(report)
             ending = self._failure(item, call, report) if report.failed else self._ending(report)
+            if ending and facts:
+                ending |= {"standing": facts.standing, "defect": facts.defect, "absent": facts.skipped_for}
+                ending |= {"hides": facts.hides, "excused": facts.standing in EXCUSES}
             case = {**ending, "comparisons": [each.model_dump() for each in comparisons]}
             setattr(report, ATTRIBUTE, {"case": case, **self._stack_once()})
         return report
 
     def _ending(self, report: pytest.TestReport) -> dict[str, Any]:
         if hasattr(report, "wasxfail"):
-            reason = self._tidy(report.wasxfail, _MAX_REASON)
-            return {"outcome": "known defect", "reason": reason, "excused": not report.wasxfail.startswith(WAIVED)}
+            return {"outcome": "known defect", "reason": self._tidy(report.wasxfail, _MAX_REASON)}
         if report.skipped:
             reason = str(report.longrepr[-1]).removeprefix("Skipped: ")  # type: ignore[index]
-            excused = self._run.stack is not None and reason.startswith(f"{self._run.stack.name} lacks ")
-            return {"outcome": "skipped", "reason": self._tidy(reason, _MAX_REASON), "excused": excused}
+            return {"outcome": "skipped", "reason": self._tidy(reason, _MAX_REASON)}
         return {"outcome": "passed", "reason": ""} if report.when == "call" else {}
 
     def _failure(self, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> dict[str, Any]:
@@ -60,16 +62,19 @@ class Evidence:
             error = SetupError(self._run.problem)
             reason = details = self._run.problem
         elif call.excinfo:
-            reason, details = f"{call.excinfo.typename}: {error}", _traceback_of(call.excinfo)
+            reason, details = f"{call.excinfo.typename}: {error}", bare_traceback(call.excinfo)
         else:
-            reason = details = str(report.longrepr)
+            details = str(report.longrepr)
+            reason = details.rpartition("\n")[2]  # The lines before it introduce the failure.
         output = f"{report.capstdout}\n{report.capstderr}".strip()
+        details = self._tidy(details, _MAX_TRACEBACK)
+        if output:
+            details += f"\n\noutput:\n{self._tidy(output, _MAX_OUTPUT)}"
         settings = [f"{name}={shlex.quote(value)}" for name, value in inventory.settings().items() if value is not None]
         failure = Failure(
             owner=blame.owner_of(error),
-            error_code=blame.error_code_in(f"{blame.message_of(error) if error else ''}\n{output}"),
-            details=self._tidy(details, _MAX_TRACEBACK)
-            + f"\n\noutput:\n{self._tidy(output, _MAX_OUTPUT)}" * bool(output),
+            error_code=blame.error_code_of(error, output),
+            details=details,
             rerun=self._tidy(" ".join([*settings, reproduce.command(item, self._run.target, error, anywhere=True)])),
         )
         reason = self._tidy(reason.strip().partition("\n")[0], _MAX_REASON) or "no message"
@@ -87,6 +92,8 @@ class Evidence:
             features=sorted(stack.features),
             dialect=stack.dialect.value,
             allocator_keys=sorted(stack.allocator_keys),
+            baseline=Baseline.of(stack.baseline) if stack.baseline else None,
+            features_not_found=sorted(stack.features_not_found),
         )
         nodes = [describe_node(session.target, session.machine, stack, len(session.started.cards))]
         nodes += [peer.description.node for peer in session.peers]
@@ -97,15 +104,6 @@ class Evidence:
         peers = self._run.session.peers if self._run.stack else []
         text = scrubbed(text, [peer.description.host for peer in peers])
         return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
-
-
-def _traceback_of(excinfo: pytest.ExceptionInfo[BaseException]) -> str:
-    """Not pytest's own text, which can hold arguments and locals, and so the environment."""
-
-    def without_pytest(each: pytest.ExceptionInfo[BaseException]) -> Any:
-        return each.traceback.filter(each).filter(lambda entry: not _PYTESTS_OWN.search(str(entry.path)))
-
-    return str(excinfo.getrepr(style="short", tbfilter=without_pytest))
 
 
 def _finite(number: float) -> float | None:

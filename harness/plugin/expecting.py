@@ -1,53 +1,119 @@
-"""Turning a failure that was expected into an xfail, and an expectation that is wrong into a failure."""
+"""Setting how a case ended against the baseline's known defects and the user's expectations."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import pytest
 
-from ..catalogue.expectations import Expectation, known_defects
+from ..assertions.symptoms import defect_shown_by
+from ..catalogue.expectations import Expectation
+from ..catalogue.expectations.defects import Defect, known_defects
 from ..catalogue.requirements import catalogue
 from ..catalogue.stack import Stack
+from ..reports.standing import Standing
 from ..support.errors import SetupError
-from .cases import SUITES, case_id, marked
+from ..workers.failures import circumstances_of
+from . import blame
+from .cases import SUITES, marked
 
-WAIVED = "expected by --npu-expectations"
+_WAIVED = "expected by --npu-expectations"
+
+
+class Judgement(NamedTuple):
+    standing: Standing | None = None
+    defect: str | None = None
+    absent: Sequence[str] = ()
+    """These are the features and allocator keys for want of which the case was skipped."""
+    hides: str | None = None
+    """This is "crashed" or "hung", if an expectation that names no failure has covered that."""
 
 
 class Expecting:
-    def __init__(self, users: Sequence[Expectation]) -> None:
+    def __init__(self, users: Sequence[Expectation], strict: bool) -> None:
+        """If `strict`, a known defect that has gone fails its case, as that means that our data is stale."""
         self._users = users
-        self._holding: list[tuple[str, Expectation]] = []
+        self._strict = strict
 
-    def check(self, stack: Stack, collected: Iterable[str]) -> None:
-        """Raises SetupError if an expectation names no case. `collected` has all cases of the files that were read."""
-        known = [each for name in stack.defects for each in known_defects()[name]]
-        everyone = [(f"known defect of {stack.name}", each) for each in known]
-        everyone += [(WAIVED, each) for each in self._users]
+    def check(self, collected: Iterable[str]) -> None:
+        """Raise SetupError if an expectation names no case. `collected` has all cases of the files that were read."""
         collected = list(collected)
-        for origin, expectation in everyone:
+        for expectation in self._users:
             if not _names_a_case(expectation, collected):
-                raise SetupError(f"an expectation ({origin}) names no case: {expectation.case}")
-        self._holding = [(origin, each) for origin, each in everyone if each.holds_on(stack)]
+                raise SetupError(f"an expectation ({_WAIVED}) names no case: {expectation.case}")
 
-    def apply(self, item: pytest.Item, error: BaseException | None, report: pytest.TestReport, stack: Stack) -> None:
-        if (case := case_id(item)) is None or report.skipped:
-            return
-        for origin, expectation in self._holding:
-            if expectation.names(case) and error is None:
-                report.outcome = "failed"
-                report.longrepr = f"passed, but is listed as failing ({origin}): {expectation.reason}"
-                return
-            if expectation.names(case) and error is not None and expectation.explains(error):
-                report.outcome, report.wasxfail = "skipped", f"{origin}: {expectation.reason}"
-                return
+    def judge_pass(self, case: str, report: pytest.TestReport, stack: Stack) -> Judgement:
+        """Fail the report if the case should not have passed."""
+        for expectation in self._expectations_of(case, stack):
+            _fail(report, f"passed, but is listed as failing ({_WAIVED}): {expectation.reason}")
+            return Judgement("stale")
+        for defect in _defects_of(case, stack):
+            if stack.baseline and defect.name in stack.baseline.release.defects:
+                if not self._strict:
+                    return Judgement("fixed", defect.name)
+                _fail(report, f"passed, but is listed as failing ({_origin_of(defect, stack)}): {_described(defect)}")
+                return Judgement("stale", defect.name)
+        return Judgement()
+
+    def judge_failure(
+        self, item: pytest.Item, case: str, error: BaseException, report: pytest.TestReport, stack: Stack
+    ) -> Judgement:
+        """Make the report an expected failure if there is a ground for that."""
+        symptom, signals = defect_shown_by(error), circumstances_of(error).signals
+        defect = next((each for each in _defects_of(case, stack) if each.explains(error, symptom, signals)), None)
+        if defect and defect.name in stack.defects:
+            _expect(report, f"{_origin_of(defect, stack)}: {_described(defect)}")
+            return Judgement("inherited", defect.name)
+
+        for expectation in self._expectations_of(case, stack):
+            if expectation.explains(error):
+                outcome = blame.outcome_of(error)
+                hides = outcome if outcome != "failed" and not expectation.failure else None
+                warning = f" (IT {hides.upper()}, and the entry names no failure)" if hides else ""
+                _expect(report, f"{_WAIVED}{warning}: {expectation.reason}")
+                return Judgement("waived", hides=hides)
+
+        if defect and stack.baseline:
+            return Judgement("defect of another release", defect.name)
         # A crash or a hang is a subclass, and is never just a matter of wording.
-        if type(error) is AssertionError and not stack.pinned:
-            levels = {catalogue()[each].level for each in marked(item, "npu_requirement")}
-            if levels == {"diagnostic"}:
-                report.outcome = "skipped"
-                report.wasxfail = (
-                    f"only a diagnostic, and {stack.name} is not pinned: {str(error).partition(chr(10))[0]}"
-                )
+        if type(error) is AssertionError and not stack.pinned and _is_only_a_diagnostic(item):
+            seen = str(error).partition("\n")[0]
+            _expect(report, f"only a diagnostic, and {stack.name} is not a known release: {seen}")
+            return Judgement("diagnostic")
+        return Judgement("new")
+
+    def _expectations_of(self, case: str, stack: Stack) -> list[Expectation]:
+        return [each for each in self._users if each.names(case) and each.holds_on(stack)]
+
+
+def _defects_of(case: str, stack: Stack) -> list[Defect]:
+    """Return the defects, of any release, that could make this case fail on this machine."""
+    defects = (each for each in known_defects().values() if each.names(case))
+    return [each for each in defects if each.can_show([stack.chip], stack.features, stack.has_device_model)]
+
+
+def _origin_of(defect: Defect, stack: Stack) -> str:
+    if stack.baseline is None or stack.torch_npu == stack.baseline.release.version:
+        return f"known defect of {stack.name}"
+    release = stack.baseline.release
+    if defect.name not in release.defects:
+        release = stack.baseline.next_release or release
+    return f"inherited from torch_npu {release.version}"
+
+
+def _described(defect: Defect) -> str:
+    return f"{defect.name}: {defect.reason}"
+
+
+def _is_only_a_diagnostic(item: pytest.Item) -> bool:
+    return {catalogue()[each].level for each in marked(item, "npu_requirement")} == {"diagnostic"}
+
+
+def _fail(report: pytest.TestReport, reason: str) -> None:
+    report.outcome, report.longrepr = "failed", reason
+
+
+def _expect(report: pytest.TestReport, reason: str) -> None:
+    report.outcome, report.wasxfail = "skipped", reason
 
 
 def _names_a_case(expectation: Expectation, collected: list[str]) -> bool:

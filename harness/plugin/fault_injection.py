@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import pytest
-from _pytest.runner import runtestprotocol
 
 from ..catalogue.faults import Fault
 from ..catalogue.stack import FEATURES
 from ..support.errors import SetupError
+from ..support.internals import run_unlogged
 from ..targets import Target
 from . import example_budget
 from .cases import case_id, marked
@@ -21,7 +21,6 @@ class FaultInjector:
 
     def __init__(self, session: pytest.Session) -> None:
         self.cases = session.items
-        self._session = session
         self._run = Run.of(session.config)
         self.target: Target = self._run.session.target
         self.stack = self._run.session.started.stack
@@ -33,7 +32,7 @@ class FaultInjector:
 
     def failure_of(self, case: pytest.Item) -> str | None:
         """The first line of its message, if the case fails."""
-        for report in self._reports(case):
+        for report in run_unlogged(case):
             if report.failed:
                 crash = getattr(report.longrepr, "reprcrash", None)
                 return str(crash.message if crash else report.longrepr).partition("\n")[0] or "failed"
@@ -44,17 +43,11 @@ class FaultInjector:
         self.seed(None)
         for case in (cases := list(cases)):
             if case not in self._sound:
-                reports = self._reports(case)
+                reports = run_unlogged(case)
                 if failed := [each for each in reports if each.failed]:
                     raise SetupError(f"{case_id(case)} fails with no fault:\n{failed[0].longreprtext}")
                 self._sound[case] = all(each.passed for each in reports)
         return [case for case in cases if self._sound[case]]
-
-    def _reports(self, case: pytest.Item) -> list[pytest.TestReport]:
-        # With the session as the next item, its fixtures stay up and all others are torn down.
-        reports = runtestprotocol(case, log=False, nextitem=self._session)  # type: ignore[arg-type]
-        case._report_sections.clear()
-        return reports
 
 
 def with_injector(arguments: list[str], work: Callable[[FaultInjector], None]) -> None:

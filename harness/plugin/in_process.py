@@ -3,21 +3,26 @@
 import contextlib
 import io
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 
-from ..support.cache import cache_folder
 from ..support.errors import SetupError
+from ..support.folders import cache_folder
 from .cases import SUITES
 
 
 def suite_settings(cached: bool = True) -> list[str]:
-    """pytest's arguments. With them nothing is written to the installed package or to the current folder."""
-    cache = cache_folder()
+    """Return pytest's arguments. With them nothing is written to the installed package or to the current folder."""
+    try:
+        cache = cache_folder()
+    except SetupError:
+        # Cards and the reference need no cache, and the emulator will say that it does.
+        cache = Path(tempfile.gettempdir(), f"npu-cts-cache-{os.getuid()}")
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache / "hypothesis"))
     settings = ["-c", str(Path(__file__).with_name("run.ini")), f"--rootdir={SUITES}"]
-    return settings + ["-o", f"cache_dir={cache / 'pytest'}"] * cached
+    return [*settings, "-o", f"cache_dir={cache / 'pytest'}"] if cached else settings
 
 
 def run_suites(arguments: list[str], plugin: object) -> None:

@@ -11,6 +11,7 @@ from ..catalogue.stack import PROFILES
 
 _FLAGS = """
     target devices profile schedule workers example fault perturb dialect chip cann expectations report nodes check
+    baseline strict
 """.split()
 
 
@@ -86,6 +87,18 @@ def add_options(parser: pytest.Parser) -> None:
         "--npu-cann",
         choices=CANN_VERSIONS,
         help=f"The modelled CANN. The default is {MachineConfig.cann}, and the oldest lacks value waits.",
+    )
+    group.addoption(
+        "--npu-baseline",
+        metavar="RELEASE",
+        help="The known release that the build descends from. Its features are required and its known defects "
+        "allowed. The default comes from the build's version.",
+    )
+    group.addoption(
+        "--npu-strict",
+        action="store_true",
+        default=None,
+        help="Fail a case whose known defect has gone. This checks our list of defects, on upstream's own wheels.",
     )
     group.addoption("--npu-expectations", metavar="FILE", help="Cases that you expect to fail, each with a reason.")
     group.addoption("--npu-report", metavar="DIR", help="Write the verdict and every case as JSON, JUnit and HTML.")

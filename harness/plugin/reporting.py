@@ -13,11 +13,11 @@ import npu_cts
 from ..catalogue.identity import content_hash
 from ..reports import files, schema
 from ..reports.privacy import scrubbed
-from ..reports.schema import FAILURES, NOT_SELECTED, Case, Failure, Node, Report, Shard, Stack, Suite, Verdict
+from ..reports.schema import FAILURES, Case, Failure, Node, Report, Shard, Stack, Suite, Verdict
 from ..reports.verdict import headline, summed_up
 from ..support.errors import SetupError
-from ..targets import inventory
-from ..workers.nodes.description import describe_node
+from ..targets import Target, inventory
+from ..workers.nodes.description import describe_build, describe_node
 from .cases import case_id_at
 from .evidence import ATTRIBUTE, Evidence
 from .listing import listed_cases
@@ -49,7 +49,7 @@ class Reporting:
         self._cases = {name: self._new_case(name) for name, each in self._listed.items() if not each.opt_in}
         self._record = _record_of(config, run)
         self._report = Report(
-            format=1,
+            format=2,
             verdict=Verdict(
                 word="incomplete",
                 profile=config.option.npu_profile or "base",
@@ -59,6 +59,7 @@ class Reporting:
             ),
             target=run.target.value,
             suite=Suite(version=npu_cts.__version__, content_hash=content_hash()),
+            build=None if run.target is Target.REFERENCE else describe_build(),
             stack=None,
             counts={},
             runs=[self._record],
@@ -112,7 +113,7 @@ class Reporting:
             if name in selected:
                 self._cases.setdefault(name, self._new_case(name))
             elif name in self._cases:
-                self._cases[name].reason = NOT_SELECTED
+                self._cases[name].selected, self._cases[name].reason = False, "not selected"
 
     def _write(self, views: bool = False) -> Report:
         self._record.seconds = round((now := time.monotonic()) - self._began, 1)
@@ -135,13 +136,14 @@ def _record_of(config: pytest.Config, run: Run) -> schema.Run:
     return schema.Run(
         command=shlex.join(map(scrubbed, words)),
         hypothesis_seed=str(config.getoption("hypothesis_seed", None) or 0),
-        schedule="none" if run.target.value == "hardware" else str(run.machine.schedule),
+        schedule="none" if run.target is Target.HARDWARE else str(run.machine.schedule),
         shard=Shard(group=group, splits=splits) if splits and group else None,
         started=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         seconds=0,
         finished=False,
         nodes=[describe_node(run.target, run.machine)],
         settings={name: value and scrubbed(value) for name, value in inventory.settings().items()},
+        cleared={name: scrubbed(value) for name, value in inventory.variables_that_change_the_test().items()},
         problems=[scrubbed(run.problem)] if run.problem else [],
         caveats=[f"--npu-{flag} was given" for flag in ("fault", "example") if getattr(option, f"npu_{flag}")],
     )

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import hypothesis
-import hypothesis.core
 import pytest
 
 from ..support.errors import SetupError
+from ..support.internals import hypothesis_seed_by_default
 from ..targets import Target
 from .cases import case_id
 
@@ -19,6 +19,8 @@ from .cases import case_id
 _PRINTED_EXAMPLE = re.compile(r"@reproduce_failure\('([^']+)', b'([^']*)'\)")
 _TOKEN = re.compile(r"([0-9.]+):([A-Za-z0-9+/=]+)")
 _REPEATED_FLAGS = (
+    "npu_baseline",
+    "npu_strict",
     "npu_devices",
     "npu_schedule",
     "npu_check",
@@ -51,12 +53,11 @@ def seeded(item: pytest.Item) -> Iterator[None]:
     _example = (match[1], match[2].encode()) if match else None
     if hypothesis.is_hypothesis_test(test := getattr(item, "function", None)):
         replaying_example(test)  # type: ignore[arg-type]
-    before = hypothesis.core.global_force_seed
-    hypothesis.core.global_force_seed = before if before is not None else 0  # type: ignore[assignment]
     try:
-        yield
+        with hypothesis_seed_by_default(0):
+            yield
     finally:
-        hypothesis.core.global_force_seed, _example = before, None
+        _example = None
 
 
 def command(item: pytest.Item, target: Target, error: BaseException | None, anywhere: bool = False) -> str:

@@ -6,31 +6,37 @@ import os
 import re
 from collections.abc import Generator
 from pathlib import Path
+from typing import NoReturn
 
 import pytest
 
-from npu_cts.reference.device.config import MachineConfig
-
 from .. import targets
 from ..assertions.gate import GateError
+from ..catalogue.baselines import baseline_for
 from ..catalogue.expectations import Expectation
 from ..catalogue.expectations.user_file import read_expectations
-from ..catalogue.faults import REFERENCE, Fault, fault_named
+from ..catalogue.faults import fault_named
 from ..catalogue.stack import FEATURES, Stack
 from ..support.errors import SetupError
-from ..targets import Target
-from ..workers.race_policy import FOR_OUR_BODIES, RacePolicy
+from ..support.internals import lead_with, skip_at_the_case
+from ..targets import Target, builds
+from ..targets.features import AbsentFeature
+from ..workers.policy import Policy
 from ..workers.session import Session, Started
-from . import example_budget, reproduce
+from . import blame, example_budget, reproduce
 from .cases import COLLECTED, case_id, marked, needs_of, uses_workers
-from .expecting import Expecting
+from .expecting import Expecting, Judgement
+from .explaining import introduction
+from .facts import Facts
 from .options import machine_for
+from .refusals import check_run
 from .seeding import Seeding, target_for
 from .spanning import cluster_of
 from .summary import Summary
 from .traces import save_trace
 
 BAD_INPUT = 2
+_ABSENT = pytest.StashKey[list[str]]()
 _SECOND_LEVEL = re.compile(r"\s*\+?0*2(?![0-9])")
 
 
@@ -46,7 +52,7 @@ class Run:
         self._config = config
         self._started: Started | None = None
         option = config.option
-        self._expecting = Expecting(_users_expectations(option))
+        self._expecting = Expecting(_users_expectations(option), bool(option.npu_strict))
         cards, requested = option.npu_devices, option.npu_target or "auto"
         self.machine, self.target = machine_for(option), targets.wanted(requested, cards is not None)[0]
         try:
@@ -56,14 +62,18 @@ class Run:
             target = self.target = targets.choose(
                 requested if self._fault is None else target_for(self._fault, requested), cards is not None
             )
-            _check_flags(option, target, self.machine, self._fault)
+            check_run(config, target, self.machine, self._fault)
+            # This is for the header. The worker that loads torch_npu has the last word on its version.
+            baseline = None if target is Target.REFERENCE else baseline_for(builds.version() or "", option.npu_baseline)
             reproduce.check_token(config)
         except SetupError as error:
             self.problem = str(error)
             return
-        self.session = Session(target, option.npu_workers, self.machine, cards, option.npu_dialect, cluster_of(config))
+        self.session = Session(
+            target, option.npu_workers, self.machine, cards, option.npu_dialect, cluster_of(config), option.npu_baseline
+        )
         config.add_cleanup(self.session.pool.close)
-        Summary.of(config).target = target
+        Summary.of(config).announce(target, baseline)
         if self._fault is not None:
             config.pluginmanager.register(Seeding(self._fault))
             (lasting := contextlib.ExitStack()).enter_context(example_budget.without_shrinking())
@@ -78,7 +88,7 @@ class Run:
         """If the target cannot be loaded, the first case says why and the run stops."""
         if self._started is None and self.problem is None:
             try:
-                self._expecting.check(self.session.started.stack, self._config.stash.get(COLLECTED, []))
+                self._expecting.check(self._config.stash.get(COLLECTED, []))
                 if self._fault is not None:
                     self.session.seed(self._fault)
                 self._started = self.session.started
@@ -97,20 +107,28 @@ class Run:
             pytest.fail(f"unknown features {unknown}: there are {sorted(FEATURES)}", pytrace=False)
         started = self.start(item.session)
         stack = started.stack
-        policy = RacePolicy(looks=bool(item.config.option.npu_check)) if case_id(item) is None else FOR_OUR_BODIES
-        started.ranks.race_policy = started.fresh.race_policy = policy
-        if absent := [FEATURES.get(n, n) for n in needs_of(item) if n not in stack.features | stack.allocator_keys]:
-            # Reported at the case's line, and not at this one.
-            raise pytest.skip.Exception(f"{stack.name} lacks {' and '.join(absent)}", _use_item_location=True)
+        is_ours = case_id(item) is not None
+        policy = Policy.for_our_bodies(stack) if is_ours else Policy(looks=bool(item.config.option.npu_check))
+        started.ranks.policy = started.fresh.policy = policy
+        if absent := stack.lacking(needs_of(item)):
+            _skip_for_want_of(absent, item, stack)
         if item.get_closest_marker("npu_captures") and _SECOND_LEVEL.match(os.environ.get("TASK_QUEUE_ENABLE", "")):
-            raise pytest.skip.Exception("no graph can be captured under TASK_QUEUE_ENABLE=2", _use_item_location=True)
+            skip_at_the_case("no graph can be captured under TASK_QUEUE_ENABLE=2")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
-        if not uses_workers(item):
+        __tracebackhide__ = True
+        if not uses_workers(item) or (stack := self.stack) is None:
             return (yield)
-        with reproduce.seeded(item):
-            return (yield)
+        try:
+            with reproduce.seeded(item):
+                return (yield)
+        except AbsentFeature as absent:
+            _skip_for_want_of([absent.feature], item, stack)
+        except GateError:
+            if case_id(item) is None or "value-wait" in stack.features:
+                raise
+            _skip_for_want_of(["value-wait"], item, stack)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> None:
@@ -126,38 +144,31 @@ class Run:
         report = yield
         if self._started is None or not uses_workers(item):
             return report
-        stack = self._started.stack
-        if call.when == "call":
-            error = call.excinfo.value if call.excinfo else None
-            if isinstance(error, GateError) and case_id(item) and "value-wait" not in stack.features:
-                report.outcome = "skipped"
-                report.longrepr = (
-                    str(item.path),
-                    (item.location[1] or 0) + 1,
-                    f"{stack.name} lacks {FEATURES['value-wait']}",
-                )
-            self._expecting.apply(item, error, report, stack)
-        if report.failed and call.excinfo is not None and hasattr(report.longrepr, "addsection"):
-            command = reproduce.command(item, self.session.target, call.excinfo.value)
+        stack, case = self._started.stack, case_id(item)
+        error = call.excinfo.value if call.excinfo else None
+        judgement = Judgement()
+        if report.skipped and _ABSENT in item.stash:
+            judgement = Judgement("absent feature", absent=item.stash[_ABSENT])
+        elif case and call.when == "call" and report.passed:
+            judgement = self._expecting.judge_pass(case, report, stack)
+        elif case and call.when == "call" and report.failed and error is not None:
+            judgement = self._expecting.judge_failure(item, case, error, report, stack)
+
+        if report.failed and error is not None and hasattr(report.longrepr, "addsection"):
+            command = reproduce.command(item, self.session.target, error)
             report.longrepr.addsection("to reproduce", command)  # type: ignore[union-attr]
-            if self.session.pool.fault is None and (where := save_trace(item, call.excinfo.value)):
+            if self.session.pool.fault is None and (where := save_trace(item, error)):
                 report.longrepr.addsection("timeline", where)  # type: ignore[union-attr]
-        Summary.attach(report, self.session.target, stack)
+        owner = blame.owner_of(error) if report.failed else None
+        if case and owner:
+            lead_with(report, introduction(item, error, judgement, owner, stack))
+        Facts.of(self.session.target, stack, case, judgement, owner).attach_to(report)
         return report
 
 
-def _check_flags(option: argparse.Namespace, target: Target, machine: MachineConfig, fault: Fault | None) -> None:
-    if fault is not None and fault.runtime != REFERENCE and target is Target.REFERENCE:
-        raise SetupError(f"the fault {fault.name} is for torch_npu, which is not installed")
-    if option.npu_nodes is not None and target is Target.REFERENCE:
-        raise SetupError("--npu-nodes needs torch_npu: the reference's ranks are threads of one process")
-    if option.npu_dialect and target is not Target.REFERENCE:
-        raise SetupError("--npu-dialect is for --npu-target reference: torch_npu has a dialect of its own")
-    for flag in ("perturb", "chip", "cann", "check"):
-        if getattr(option, f"npu_{flag}") and target is Target.HARDWARE:
-            raise SetupError(f"--npu-{flag} changes the device model, which the hardware target does not use")
-    if target is Target.REFERENCE and not machine.has_value_waits:
-        raise SetupError(f"the reference needs value waits, which CANN {option.npu_cann} lacks")
+def _skip_for_want_of(absent: list[str], item: pytest.Item, stack: Stack) -> NoReturn:
+    item.stash[_ABSENT] = absent
+    skip_at_the_case(stack.describe_lack(absent))
 
 
 def _users_expectations(option: argparse.Namespace) -> list[Expectation]:

@@ -1,14 +1,20 @@
-"""The header, the last lines and the exit status: what ran, on what, and what that does not show."""
+"""The header, the last lines and the exit status: what ran, on what, and how that differs from the baseline."""
 
-from collections.abc import Generator
-from typing import Any
+from collections.abc import Generator, Iterator
 
 import pytest
 
-from ..catalogue.stack import FEATURES, PROFILES, Stack
+from ..catalogue.baselines import Baseline
+from ..catalogue.expectations.defects import known_defects
+from ..catalogue.stack import FEATURES, PROFILES
+from ..reports.standing import fixed_defects, label_of, tally_of
+from ..support.text import one_line
 from ..targets import Target
+from ..targets.inventory import variables_that_change_the_test
+from .facts import Facts
 
-_ATTRIBUTE = "npu_cts"
+_Line = tuple[str, str]
+"""A line's text and its colour."""
 
 
 def lists_only(config: pytest.Config) -> bool:
@@ -22,31 +28,26 @@ class Summary:
             config.pluginmanager.register(cls(config), "npu-cts-summary")
         return config.pluginmanager.get_plugin("npu-cts-summary")  # type: ignore[return-value]
 
-    @staticmethod
-    def attach(report: pytest.TestReport, target: Target, stack: Stack) -> None:
-        """Plain data on the report, which is all that an xdist controller gets."""
-        facts = {
-            "target": target.value,
-            "name": stack.name,
-            "absent": stack.absent_features,
-            "pinned": stack.pinned,
-        }
-        setattr(report, _ATTRIBUTE, facts)
-
     def __init__(self, config: pytest.Config) -> None:
-        self.target: Target | None = None
         self.notes: list[str] = []
         self._config = config
-        self._facts: dict[str, Any] | None = None
+        self._target: Target | None = None
+        self._header: list[str] = []
+        self._latest: Facts | None = None
+        self._cases: dict[str, Facts] = {}
+        """These are the suites' cases that were executed or failed."""
         self._tests_executed = 0
-        self._cases_executed = 0
-        self._has_announced = False
+        self._executed_in_workers = 0
+
+    def announce(self, target: Target, baseline: Baseline | None) -> None:
+        self._target = target
+        self._header = [f"npu-cts: target {target.describe()}"]
+        if baseline is not None:
+            self._header.append(f"npu-cts: baseline {baseline}")
 
     def pytest_report_header(self) -> list[str]:
-        if self.target is None or self._has_announced:
-            return []
-        self._has_announced = True
-        return [f"npu-cts: target {self.target.describe()}"]
+        lines, self._header = self._header, []
+        return lines
 
     def pytest_report_collectionfinish(self) -> list[str]:
         """With no flag, only collection shows that the plugin is in use."""
@@ -54,39 +55,69 @@ class Summary:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         executed = report.when == "call" and (not report.skipped or hasattr(report, "wasxfail"))
-        self._tests_executed += executed
-        if facts := getattr(report, _ATTRIBUTE, None):
-            self._facts, self.target = facts, Target(facts["target"])
-            self._cases_executed += executed
+        if executed:
+            self._tests_executed += 1
+        if (facts := Facts.on(report)) is None:
+            return
+        self._latest, self._target = facts, Target(facts.target)
+        if executed:
+            self._executed_in_workers += 1
+        if facts.case and (executed or report.failed):
+            self._cases[facts.case] = facts
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
-        """Outermost, so that these lines come after pytest's own last one."""
+        """This wraps all other hooks, so that these lines come after pytest's own last one."""
         yield
-        if self.target is None or lists_only(self._config) or hasattr(self._config, "workerinput"):
+        if self._target is None or lists_only(self._config) or hasattr(self._config, "workerinput"):
             return
         complaints = self._complaints()
         if complaints and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
-            for line in (*self._remarks(), *self.notes):
-                terminal.write_line(f"npu-cts: {line}", yellow=True)
-            for line in complaints:
-                terminal.write_line(f"npu-cts: FAILED: {line}", red=True)
-            on_cards = self.target is Target.HARDWARE and self._cases_executed > 0
-            ending = f"{self._cases_executed} cases ran on hardware" if on_cards else "no hardware ran"
-            terminal.write_line(f"npu-cts: target {self.target.describe()}: {ending}", bold=True)
+            on_cards = self._target is Target.HARDWARE and self._executed_in_workers > 0
+            ending = f"{self._executed_in_workers} cases ran on hardware" if on_cards else "no hardware ran"
+            for text, colour in (
+                *self._against_the_baseline(),
+                *((each, "yellow") for each in (*self._remarks(), *self.notes)),
+                *((f"FAILED: {each}", "red") for each in complaints),
+                (f"target {self._target.describe()}: {ending}", "bold"),
+            ):
+                terminal.write_line(f"npu-cts: {one_line(text)}", **{colour: True})
 
     def _complaints(self) -> list[str]:
         complaints = [] if self._tests_executed else ["nothing was executed"]
         profile = self._config.getoption("npu_profile") or "base"
-        if self._facts and (missing := sorted(PROFILES[profile].intersection(self._facts["absent"]))):
+        if self._latest and (missing := sorted(PROFILES[profile].intersection(self._latest.absent_features))):
             complaints.append(f"the profile {profile} needs {', '.join(missing)}")
         return complaints
 
-    def _remarks(self) -> list[str]:
-        if self._facts is None:
-            return []
-        name = self._facts["name"]
-        remarks = [f"{name} lacks {FEATURES[each]}" for each in self._facts["absent"]]
-        return remarks + [f"{name} is not a pinned release, so its features were probed"] * (not self._facts["pinned"])
+    def _against_the_baseline(self) -> Iterator[_Line]:
+        """Each id here is as an expectations file takes it."""
+        cases = [self._cases[name] for name in sorted(self._cases)]
+        failures = [(label_of(each.standing, each.owner), each) for each in cases if each.owner]
+        for label, each in failures:
+            like = f" (like {each.defect}, a defect of another release)" if label == "new" and each.defect else ""
+            yield f"{label}: {each.case}{like}", "red"
+        for each in cases:
+            if each.hides:
+                warning = "an expectation with no `failure` covers it. Give the entry one"
+                yield f"WARNING: {each.case} {each.hides.upper()}, and {warning}", "red"
+        inherited = {each.defect for each in cases if each.standing == "inherited"}
+        fixed = fixed_defects((each.standing, each.defect) for each in cases)
+        for name in fixed:
+            yield f"fixed: {name} ({known_defects()[name].reason})", "green"
+        if cases and cases[0].baseline:
+            tally = tally_of(sum(label == "new" for label, _ in failures), len(fixed), len(inherited))
+            yield f"against the baseline {cases[0].baseline}: {tally}", "bold"
+
+    def _remarks(self) -> Iterator[str]:
+        if self._latest is None:
+            return
+        if self._cases and (cleared := variables_that_change_the_test()):
+            yield f"the cases ran without {', '.join(cleared)}, which would change what is tested"
+        name = self._latest.stack_name
+        for feature in self._latest.features_not_found:
+            yield f"{name} seems to have lost {FEATURES[feature]}, which its baseline requires"
+        for feature in self._latest.absent_features:
+            yield f"{name} lacks {FEATURES[feature]}"

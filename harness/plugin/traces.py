@@ -5,13 +5,14 @@ import re
 
 import pytest
 
-from ..support.cache import cache_folder
-from ..workers.results import TRACE_ATTRIBUTE
+from ..support.errors import SetupError
+from ..support.folders import cache_folder
+from ..workers.failures import circumstances_of
 
 
 def save_trace(item: pytest.Item, error: BaseException) -> str | None:
     """A line that says where it is. Each failure of a case replaces its last trace."""
-    trace = getattr(error, TRACE_ATTRIBUTE, None)
+    trace = circumstances_of(error).trace
     if trace is None:
         return None
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", item.name)[:80]
@@ -21,6 +22,6 @@ def save_trace(item: pytest.Item, error: BaseException) -> str | None:
         folder = cache.mkdir("npu-traces") if cache else cache_folder() / "traces"
         folder.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(trace, encoding="utf-8")
-    except OSError as problem:
+    except (OSError, SetupError) as problem:
         return f"it could not be saved: {problem}"
     return f"open {folder / name} in Perfetto"

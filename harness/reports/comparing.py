@@ -25,7 +25,7 @@ def changes_between(old: Report, new: Report) -> list[Changes]:
         absent = Case(id=name, requirements=[], reason="not in that suite")
         was, now = before.get(name, absent), after.get(name, absent)
         if kind := _kind_of_change(was.outcome, now.outcome):
-            lines[kind].append(f"{name}: {was.outcome} -> {now.outcome}" + f" ({now.reason})" * bool(now.reason))
+            lines[kind].append(f"{name}: {was.outcome} -> {now.outcome}" + (f" ({now.reason})" if now.reason else ""))
     return [Changes(title, its, title in _WORSE) for title, its in lines.items() if its]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from ..support.errors import SetupError
 from ..support.text import one_line
-from .schema import NOT_SELECTED, Case, Report
+from .schema import Case, Report
 from .setups import differences_between
 from .verdict import summed_up
 from .verifying import contradictions_in
@@ -30,7 +30,7 @@ def merged(reports: list[tuple[str, Report]]) -> Report:
             earlier = cases.get(case.id)
             if earlier and "not run" not in (earlier.outcome, case.outcome):
                 raise _refusal(f"{case.id} ran twice, the second time in {name}")
-            if earlier is None or earlier.reason == NOT_SELECTED or case.outcome != "not run":
+            if earlier is None or not earlier.selected or case.outcome != "not run":
                 cases[case.id] = case.model_copy(update={"run": None if case.run is None else runs_before + case.run})
         runs_before += len(report.runs)
     return summed_up(first.model_copy(update={"runs": runs, "cases": list(cases.values())}))

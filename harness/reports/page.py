@@ -7,11 +7,14 @@ from pathlib import Path
 
 import jinja2
 
+from ..catalogue.expectations.defects import known_defects
 from ..catalogue.requirements import Requirement, catalogue
 from ..catalogue.stack import FEATURES
 from ..support.text import printable
+from .departures import Departures
 from .schema import OUTCOMES, Case, Report
-from .verdict import headline
+from .standing import explanation_of, label_of
+from .verdict import headline, verdict_word
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,31 @@ def as_page(report: Report) -> str:
     rows = [_Row(name, each, by_requirement[name]) for name, each in requirements.items() if name in by_requirement]
     absent = [text for name, text in FEATURES.items() if report.stack and name not in report.stack.features]
     outcomes = [each for each in OUTCOMES if report.counts.get(each)]
-    page = _template().render(report=report, headline=headline(report), rows=rows, absent=absent, outcomes=outcomes)
+    page = _template().render(
+        report=report,
+        headline=headline(report),
+        word=verdict_word(report),
+        departures=Departures.of(report),
+        areas=_counts_by_area(report, requirements),
+        rows=rows,
+        absent=absent,
+        outcomes=outcomes,
+        requirements=requirements,
+        defects=known_defects(),
+        features=FEATURES,
+        label_of=label_of,
+        explanation_of=explanation_of,
+    )
     return printable(page)
+
+
+def _counts_by_area(report: Report, requirements: dict[str, Requirement]) -> dict[str, Counter[str]]:
+    """Each case counts once, in the area of its first requirement."""
+    areas = {each.area: Counter[str]() for each in requirements.values()}
+    for case in report.cases:
+        for name in case.requirements[:1]:
+            areas[requirements[name].area][case.outcome] += 1
+    return {area: counts for area, counts in areas.items() if counts}
 
 
 @functools.cache

@@ -4,13 +4,14 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
-FORMAT = 1
+from ..catalogue import baselines
+from .standing import Owner, Standing
+
+FORMAT = 2
 Outcome = Literal["crashed", "hung", "failed", "not run", "known defect", "passed", "skipped"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 """A requirement gets the first of these that one of its cases has."""
 FAILURES = OUTCOMES[:3]
-Owner = Literal["runtime", "absent feature", "broken runner", "suite"]
-NOT_SELECTED = "not selected"
 
 
 class _Part(BaseModel):
@@ -32,12 +33,41 @@ class Suite(_Part):
     """SHA-256 of the package's files."""
 
 
+class Build(_Part):
+    """The torch_npu that Python finds. What it does not say is null."""
+
+    version: str | None
+    """As `torch_npu.__version__` gives it."""
+    distribution: str | None
+    """The version of the installed distribution."""
+    git_version: str | None
+    files_hash: str | None
+    """SHA-256 of the package's files, without bytecode and headers."""
+
+
+class Baseline(_Part):
+    release: str
+    next_release: str | None
+    """For a version between two known releases of a series, the later one. Its defects are allowed too."""
+    is_ancestor: bool
+    """False for a build that is older than the release, and so need not have its features."""
+
+    @classmethod
+    def of(cls, baseline: baselines.Baseline) -> "Baseline":
+        following = baseline.next_release.version if baseline.next_release else None
+        return cls(release=baseline.release.version, next_release=following, is_ancestor=baseline.is_ancestor)
+
+
 class Stack(_Part):
     torch: str
     torch_npu: str | None
     """Null on the reference."""
     pinned: bool
+    """Whether the version is that of a known release, with no local part."""
+    baseline: Baseline | None
     features: list[str]
+    features_not_found: list[str]
+    """Those of the features that the baseline requires, and that the probe did not find."""
     dialect: str
     allocator_keys: list[str]
 
@@ -80,6 +110,8 @@ class Run(_Part):
     nodes: list[Node]
     settings: dict[str, str | None]
     """The allocator's, the queue's and HCCL's variables. Null is unset."""
+    cleared: dict[str, str]
+    """Variables that were set, and that the cases ran without, as they would change what is tested."""
     problems: list[str]
     """What went wrong outside the cases."""
     caveats: list[str]
@@ -112,6 +144,15 @@ class Case(_Part):
     reason: str = ""
     excused: bool = False
     """A skip or a known defect that the suite's own data accounts for."""
+    selected: bool = True
+    standing: Standing | None = None
+    """How it stands to the baseline and to the user's expectations. Null if there is nothing to tell."""
+    defect: str | None = None
+    """The known defect that it shows, or no longer shows."""
+    absent: list[str] = []
+    """The features and allocator keys for want of which it was skipped."""
+    hides: Literal["crashed", "hung"] | None = None
+    """How it ended, if an expectation that names no failure has covered a crash or a hang."""
     run: int | None = None
     """An index into runs."""
     seconds: float = 0
@@ -122,10 +163,12 @@ class Case(_Part):
 class Report(_Part):
     """A report of npu-cts."""
 
-    format: Literal[1]
+    format: Literal[2]
     verdict: Verdict
     target: Literal["hardware", "emulated", "reference"]
     suite: Suite
+    build: Build | None
+    """Null on the reference, and in a report that was written in format 1."""
     stack: Stack | None
     """Null if the target was never loaded."""
     counts: dict[Outcome, int]

@@ -8,7 +8,7 @@ from .schema import FAILURES, OUTCOMES, Report, Verdict
 
 
 def summed_up(report: Report) -> Report:
-    """With the counts and the verdict that follow from the rest of it."""
+    """Return the report with the counts and the verdict that follow from the rest of it."""
     found = Counter(case.outcome for case in report.cases)
     counts = {outcome: found[outcome] for outcome in OUTCOMES}
     executed = report.stack is not None and found.total() > counts["not run"] + counts["skipped"]
@@ -22,16 +22,22 @@ def summed_up(report: Report) -> Report:
         failures.append(f"the profile {profile} needs {', '.join(sorted(missing))}")
 
     gaps = [problem for run in report.runs for problem in run.problems]
-    gaps += ["a run did not finish"] * (not all(run.finished for run in report.runs))
-    gaps += [f"{counted(counts['not run'], 'case')} did not run"] * (counts["not run"] > 0)
-    gaps += ["nothing was executed"] * (not executed)
+    if not all(run.finished for run in report.runs):
+        gaps.append("a run did not finish")
+    if counts["not run"]:
+        gaps.append(f"{counted(counts['not run'], 'case')} did not run")
+    if not executed:
+        gaps.append("nothing was executed")
 
     unexcused = Counter(case.outcome for case in report.cases if not case.excused)
-    caveats = ["no hardware ran"] * (not hardware_ran) + [caveat for run in report.runs for caveat in run.caveats]
+    caveats = [] if hardware_ran else ["no hardware ran"]
+    caveats += [caveat for run in report.runs for caveat in run.caveats]
     if unexcused["skipped"]:
         caveats.append(f"{counted(unexcused['skipped'], 'skip')} for another reason than an absent feature")
     if unexcused["known defect"]:
         caveats.append(f"{counted(unexcused['known defect'], 'failure')} waived by the user's expectations")
+    if hidden := sum(case.hides is not None for case in report.cases):
+        caveats.append(f"{counted(hidden, 'case')} CRASHED OR HUNG under an expectation that names no failure")
 
     verdict = Verdict(
         word="failed" if failures else "incomplete" if gaps else "passed" if caveats else "conformant",
@@ -47,9 +53,13 @@ def is_a_pass(report: Report) -> bool:
     return report.verdict.word in ("conformant", "passed")
 
 
+def verdict_word(report: Report) -> str:
+    verdict = report.verdict
+    return "failed and incomplete" if verdict.word == "failed" and not verdict.complete else verdict.word
+
+
 def headline(report: Report) -> str:
     verdict, defects = report.verdict, report.counts.get("known defect", 0)
-    word = verdict.word + " and incomplete" * (verdict.word == "failed" and not verdict.complete)
-    known = f", with known defects in {counted(defects, 'case')}" * (defects > 0)
+    known = f", with known defects in {counted(defects, 'case')}" if defects else ""
     where = "ran on hardware" if verdict.hardware_ran else "no hardware ran"
-    return f"{word} (profile {verdict.profile}, target {report.target}, {where}){known}"
+    return f"{verdict_word(report)} (profile {verdict.profile}, target {report.target}, {where}){known}"

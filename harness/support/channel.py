@@ -1,6 +1,7 @@
 """Pickled messages, and file descriptors with them, between two of our own processes."""
 
 import pickle
+import selectors
 import socket
 import struct
 from collections.abc import Sequence
@@ -30,6 +31,12 @@ class Channel:
             self.socket.sendall(data)
         else:
             self.socket.sendall(_SIZE.pack(len(data)) + data)
+
+    def has_message(self, seconds: float) -> bool:
+        """Wait that long, at most, until there is something to receive or the other end has closed."""
+        with selectors.PollSelector() as selector:
+            selector.register(self.socket, selectors.EVENT_READ)
+            return bool(selector.select(seconds))
 
     def receive(self, timeout: float | None = None) -> Any:
         """Raises EOFError if the other end is closed, and TimeoutError if it falls silent."""

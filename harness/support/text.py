@@ -15,4 +15,10 @@ def one_line(text: str) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def not_text(error: UnicodeDecodeError) -> str:
+    """Say where a file stops being text, and what to do about it."""
+    line = error.object.count(b"\n", 0, error.start) + 1
+    return f"it is not UTF-8 (cannot decode byte {error.object[error.start]:#04x} on line {line}): save it as UTF-8"

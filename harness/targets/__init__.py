@@ -2,15 +2,18 @@
 
 import ctypes.util
 import functools
-import importlib.metadata
 import importlib.util
 import os
+from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
 
 from ..emulator import shim
+from ..emulator.limits import check_limits
 from ..support.cards import VISIBLE_VARIABLE
 from ..support.errors import SetupError
+from ..support.folders import cache_folder
+from . import builds
 from .inventory import CANN_VARIABLES
 
 _DRIVER_PATHS = ("/dev/davinci_manager", "/etc/ascend_install.info", "/usr/local/Ascend/driver")
@@ -27,15 +30,8 @@ class Target(Enum):
         if self is Target.REFERENCE:
             return "reference (the Python reference runtime, and no torch_npu)"
         beneath = "on real cards" if self is Target.HARDWARE else "over an emulated CANN"
-        name = " ".join(filter(None, ("torch_npu", installed_version("torch-npu"))))
+        name = " ".join(filter(None, ("torch_npu", builds.version())))
         return f"{self.value} ({name} {beneath})"
-
-
-def installed_version(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def wanted(requested: str, cards_requested: bool) -> tuple[Target, str | None]:
@@ -94,18 +90,21 @@ def _sign_of_hardware(cards_requested: bool) -> str | None:
     return found and f"{found} exists"
 
 
-def _problems(target: Target) -> list[str]:
-    if target is Target.REFERENCE:
-        return []
-    problems = [] if _has_torch_npu() else [_NO_TORCH_NPU]
-    if target is Target.EMULATED:
-        from ..emulator.shim.building import find_compiler
+def problems_of_the_model(target: Target) -> Iterator[str]:
+    """Yield what keeps the device model from running here. Each line says what to do."""
+    from ..emulator.shim.building import find_compiler
 
+    for check in (check_limits, find_compiler, cache_folder) if target is Target.EMULATED else (check_limits,):
         try:
-            find_compiler()
+            check()
         except SetupError as error:
-            problems.append(str(error))
-        return problems
+            yield str(error)
+
+
+def _problems(target: Target) -> list[str]:
+    problems = [] if target is Target.REFERENCE or _has_torch_npu() else [_NO_TORCH_NPU]
+    if target is not Target.HARDWARE:
+        return [*problems, *problems_of_the_model(target)]
     if _is_under_emulation():
         problems.append("a real CANN is missing: libascendcl.so here is the stand-in of `npu-cts emulate`")
     elif cann_library() is None:

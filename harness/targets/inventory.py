@@ -18,12 +18,21 @@ SETTINGS = """
     HCCL_ASYNC_ERROR_HANDLING TORCH_HCCL_HIGH_PRIORITY TORCH_HCCL_ZERO_COPY
 """.split()
 """Named one by one, as others of HCCL's hold addresses."""
+_CHANGES_THE_TEST = re.compile(
+    r"TORCHDYNAMO_.*|TORCH_COMPILE_.*|TORCH_CUDAGRAPH_.*|TORCHINDUCTOR_(?!CACHE_DIR$|COMPILE_THREADS$).*"
+    r"|TORCH_NPU_SANITIZER|TORCH_TRANSFER_TO_NPU|PYTHONOPTIMIZE|PYTHONWARNINGS"
+)
 _SMI_SECONDS = 20
 _MAX_FILE_BYTES = 1 << 16
 
 
 def settings() -> dict[str, str | None]:
     return {name: os.environ.get(name) for name in SETTINGS}
+
+
+def variables_that_change_the_test() -> dict[str, str]:
+    """Return those that are set and would turn off or replace the compiler, torch_npu's own checks or its warnings."""
+    return {name: value for name, value in sorted(os.environ.items()) if _CHANGES_THE_TEST.fullmatch(name)}
 
 
 def cann_version() -> str:

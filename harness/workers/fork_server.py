@@ -13,7 +13,6 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
@@ -107,9 +106,9 @@ def _preload(target: Target) -> None:
     gc.enable()
 
 
-def main(control: Channel, target: Target, preload: bool) -> None:
+def main(control: Channel, target: Target, preload: bool, scratch: Path) -> None:
     adopt_orphans()
-    scratch, fork_server_pid = Path(tempfile.mkdtemp(prefix="npu-cts-")), os.getpid()
+    fork_server_pid = os.getpid()
     # Compiled code from an earlier run would not be this stack's work.
     own_variables = {"TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor")}
     os.environ.update(own_variables)
@@ -135,4 +134,5 @@ def main(control: Channel, target: Target, preload: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(Channel(socket.socket(fileno=int(sys.argv[1]))), Target(sys.argv[2]), preload=sys.argv[3] == "fork")
+    descriptor, target_name, mode, folder = sys.argv[1:]
+    main(Channel(socket.socket(fileno=int(descriptor))), Target(target_name), mode == "fork", Path(folder))

@@ -53,6 +53,8 @@ class Job:
     graph_logs: bool
     keeps_state: bool
     """More steps follow, so the runtime is left as it is."""
+    absent_features: frozenset[str]
+    """The body is stopped when it asks for one of these."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Ending(Enum):
     RAISED = "raised"
     SKIPPED = "skipped"
     XFAILED = "xfailed"
+    LACKED_A_FEATURE = "lacked a feature"
 
 
 class Record(NamedTuple):
@@ -96,7 +99,7 @@ class Outcome:
     payload: bytes
     """The pickled value or exception, or nothing."""
     text: str
-    """A traceback, or the reason for a skip."""
+    """A traceback, the reason for a skip, or the name of the feature that the stack lacks."""
     records: Records
     findings: Sequence[Finding]
     comparisons: dict[Tolerance, tuple[int, float]]

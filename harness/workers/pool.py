@@ -17,6 +17,7 @@ from ..emulator.shim import ADDRESS_VARIABLE
 from ..support.cards import VISIBLE_VARIABLE
 from ..targets import Target
 from ..targets.adapters import Placement
+from .failures import Loss
 from .fork_servers import ForkServers
 from .leases import Leases
 from .messages import ForkRequest
@@ -88,7 +89,7 @@ class Pool:
         self.fault: Fault | None = None
         self.leases: Leases | None = None
         self.nodes: Nodes | None = None
-        self.late_losses: list[str] = []
+        self.late_losses: list[Loss] = []
         """Crashes and hangs at the exit of worker groups that served several cases."""
         self._target = target
         self._mode = mode
@@ -103,11 +104,15 @@ class Pool:
     def has_device_model(self) -> bool:
         return self._target is not Target.HARDWARE
 
+    @property
+    def has_lost_emulator(self) -> bool:
+        return self._emulator is not None and not self._emulator.running
+
     def take(self, needs: Needs, reuse: bool) -> PooledGroup:
         for pooled in self._idle if reuse else ():
             if pooled.needs == needs:
                 self._idle.remove(pooled)
-                if pooled.group.is_intact and (self._emulator is None or self._emulator.running):
+                if pooled.group.is_intact and not self.has_lost_emulator:
                     return pooled
                 self._retire_idle(pooled)
                 break
@@ -154,8 +159,12 @@ class Pool:
 
     def _retire_idle(self, pooled: PooledGroup) -> None:
         with pooled.resources:
+            if self.has_lost_emulator:
+                return  # Its workers could only hang or crash on their way out, through no fault of theirs.
             cases = ", ".join(pooled.cases)
-            self.late_losses += [f"after running {cases}: {loss}" for loss in pooled.group.retire()]
+            self.late_losses += [
+                replace(loss, text=f"after running {cases}: {loss.text}") for loss in pooled.group.retire()
+            ]
 
     def _assemble(self, needs: Needs) -> PooledGroup:
         with contextlib.ExitStack() as resources:

@@ -1,7 +1,9 @@
 """In pytest's process: handles on a fork server and on the workers that it forks."""
 
 import contextlib
+import functools
 import os
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -10,6 +12,7 @@ from typing import Protocol
 
 from ..support.channel import Channel
 from ..support.errors import SetupError
+from ..support.folders import scratch_folder
 from ..support.interpreter import module_command
 from ..targets import Target
 from .messages import ForkRequest, Signal
@@ -78,10 +81,12 @@ class ForkServerProcess:
     def __init__(self, target: Target, mode: str, environment: Mapping[str, str]) -> None:
         self.workers = 0
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed in close()
+        # Both processes remove it, so that it goes whichever of them is killed.
+        self._scratch = scratch_folder()
         self._control, theirs = Channel.pair()
         with theirs.socket:
             self._process = subprocess.Popen(
-                module_command(f"{__package__}.fork_server", str(theirs.fileno()), target.value, mode),
+                module_command(f"{__package__}.fork_server", str(theirs.fileno()), target.value, mode, self._scratch),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
@@ -111,6 +116,7 @@ class ForkServerProcess:
             self._process.kill()
             self._process.wait()
         self._output.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _exchange(self, request: ForkRequest | None, descriptors: list[int] | None = None) -> str | int:
         try:
@@ -139,7 +145,6 @@ class WorkerProcess:
         self.pipes = self.stdout, self.stderr, self.stacks, self.status = Pipe(), Pipe(), Pipe(), Pipe()
         self.is_connected = True
         self._fork_server = fork_server
-        self._fate: str | None = None
         fork_server.workers += 1
         try:
             self._pid = fork_server.fork(fork_request, [theirs.fileno(), *(pipe.writer for pipe in self.pipes)])
@@ -161,13 +166,17 @@ class WorkerProcess:
     def has_ended(self) -> bool:
         return self.status.at_end
 
+    @functools.cached_property
+    def exit_status(self) -> int | None:
+        """Read this only once it has ended. It is None if the fork server, which would have told us, was lost."""
+        status, _ = self.status.take()
+        return int(status) if status else None
+
     @property
     def fate(self) -> str:
-        """How it ended, once it has."""
-        if self._fate is None:
-            status, _ = self.status.take()
-            self._fate = describe_status(int(status)) if status else "was lost with the process that forked it"
-        return self._fate
+        if self.exit_status is None:
+            return "was lost with the process that forked it"
+        return describe_status(self.exit_status)
 
     def signal(self, number: int) -> None:
         self._fork_server.signal(self._pid, number)

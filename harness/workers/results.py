@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pytest
@@ -13,14 +13,14 @@ from npu_cts.reference.device.findings import Finding
 from ..assertions.logs import GRAPH_LOGGER, Log
 from ..assertions.numerics import tally
 from ..support.errors import RankFailure, add_note
+from ..targets.features import AbsentFeature
 from . import pickling
+from .failures import Circumstances, failure_from, with_circumstances
 from .messages import Ending, Outcome, Records
-from .race_policy import RacePolicy
+from .policy import Policy
 from .worker_group import Round
 
 _ECHOED_CHARACTERS = 10_000
-TRACE_ATTRIBUTE = "npu_cts_trace"
-"""Where a failure carries the device model's timeline."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class RankResult:
 
 
 def judge(
-    done: Round, findings: Sequence[Finding], policy: RacePolicy, trace: Callable[[], str | None]
+    done: Round, findings: Sequence[Finding], policy: Policy, trace: Callable[[], str | None]
 ) -> list[RankResult]:
     """Raises if any rank failed, whatever the others did. Otherwise it skips if any rank skipped."""
     __tracebackhide__ = True
@@ -68,35 +68,47 @@ def judge(
     outcomes = [done.outcomes[rank] for rank in sorted(done.outcomes)]
     for each in outcomes:
         tally.add(each.comparisons)
-    raised = [each for each in outcomes if each.ending is Ending.RAISED]
     findings = [*findings, *(finding for each in outcomes for finding in each.findings)]
+    failing = [each for each in findings if policy.fails_on(each)]
+    if done.losses or failing or any(each.ending is Ending.RAISED for each in outcomes):
+        traces = [each.trace for each in outcomes if each.trace]
+        raise _failure(done, outcomes, failing, max(traces, key=len) if traces else trace())
+    for each in outcomes:
+        if each.ending is Ending.LACKED_A_FEATURE:
+            raise AbsentFeature(each.text)
     races = [each for each in findings if each.kind == "race"]
     reported = [each.text for each in races if not policy.excuses(each)] if policy.reports else None
-    found = [f"the device model found a {each}" for each in findings if policy.fails_on(each)]
-    if done.losses or raised or found:
-        # A crash comes first, as it makes other ranks raise. Then the lowest rank, so that the choice is stable.
-        if done.losses or not raised:
-            error: BaseException = RankFailure("\n\n".join(done.losses or found))
-            found = found if done.losses else []
-        else:
-            error = _exception_of(first := raised.pop(0))
-            add_note(error, f"raised on rank {first.rank}")
-        for note in (
-            *(f"rank {each.rank} raised too:\n{each.text}" for each in raised),
-            *done.stopped,
-            *found,
-        ):
-            add_note(error, note)
-        for each in outcomes:
-            if each.ending in (Ending.SKIPPED, Ending.XFAILED):
-                add_note(error, f"rank {each.rank} {each.ending.value}: {each.text}")
-        traces = [each.trace for each in outcomes if each.trace]
-        vars(error)[TRACE_ATTRIBUTE] = max(traces, key=len) if traces else trace()
-        raise error
     for ending, stop in ((Ending.XFAILED, pytest.xfail), (Ending.SKIPPED, pytest.skip)):
         if reasons := [f"rank {each.rank}: {each.text}" for each in outcomes if each.ending is ending]:
             stop("; ".join(reasons))
     return [_result_of(outcome, done, reported, races) for outcome in outcomes]
+
+
+def _failure(done: Round, outcomes: Sequence[Outcome], findings: Sequence[Finding], trace: str | None) -> BaseException:
+    """Choose the one error to raise, and add all else that went wrong to it as notes.
+
+    A lost worker comes first, as it makes other ranks raise. Then comes the lowest rank, so that the choice is stable.
+    """
+    raised = [each for each in outcomes if each.ending is Ending.RAISED]
+    found = [f"the device model found a {each}" for each in findings]
+    is_stuck = any(each.kind in ("deadlock", "stall") for each in findings)
+    circumstances = Circumstances("hung" if is_stuck else "failed", findings=findings, trace=trace)
+    error: BaseException
+    if done.losses:
+        error = failure_from(done.losses, findings, trace)
+    elif raised:
+        first = raised.pop(0)
+        error = with_circumstances(_exception_of(first), replace(circumstances, on_a_rank=True))
+        add_note(error, f"raised on rank {first.rank}")
+    else:
+        error, found = with_circumstances(RankFailure("\n\n".join(found)), circumstances), []
+
+    for note in (*(f"rank {each.rank} raised too:\n{each.text}" for each in raised), *done.stopped, *found):
+        add_note(error, note)
+    for each in outcomes:
+        if each.ending in (Ending.SKIPPED, Ending.XFAILED):
+            add_note(error, f"rank {each.rank} {each.ending.value}: {each.text}")
+    return error
 
 
 def _exception_of(outcome: Outcome) -> BaseException:

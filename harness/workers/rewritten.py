@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from _pytest.assertion.rewrite import AssertionRewritingHook, rewrite_asserts
+from ..support.internals import rewrite_asserts, rewrites_asserts
 
 _SUITES = "npu_cts.suites"
 
@@ -25,7 +25,7 @@ def _among(module_count: int, bodys_module: str | None) -> dict[str, bool]:
     found = {}
     for name, module in list(sys.modules.items()):
         spec = vars(module).get("__spec__") if isinstance(module, ModuleType) else None
-        rewritten = spec is not None and isinstance(spec.loader, AssertionRewritingHook)
+        rewritten = spec is not None and rewrites_asserts(spec.loader)
         if (rewritten or name == bodys_module) and not _is_importable_plugin(name):
             found[name] = "__path__" in vars(module)
             while "." in name:

@@ -12,51 +12,58 @@ import pytest
 
 from npu_cts.reference.device.config import NAMED_SCHEDULES, MachineConfig
 
-from ..support.errors import OuterTimeout, RankFailure
+from ..support.errors import OuterTimeout, SetupError
+from ..targets.inventory import variables_that_change_the_test
 from . import calls, pickling, rewritten
+from .failures import Circumstances, failure_from, with_circumstances
 from .messages import Job
+from .policy import Policy
 from .pool import Needs, Pool, PooledGroup, environment_with
-from .race_policy import RacePolicy
 from .results import RankResult, judge
 
 DEFAULT_TIMEOUT = 120.0
 # Many faults are hangs, and each would take minutes to show with the usual patience.
 _TIMEOUT_WITH_FAULT, _PATIENCE_WITH_FAULT = 30.0, {"stall_seconds": 2.0, "peer_seconds": 10.0}
-_LOG_VARIABLES = {"TORCH_LOGS": None, "TORCH_NPU_LOGS": None}
+# Either would make torch ignore a request for logs.
+_LOG_VARIABLES = ("TORCH_LOGS", "TORCH_NPU_LOGS")
 
 
 @contextlib.contextmanager
-def _outer_limit(describe: Callable[[], str]) -> Iterator[None]:
+def _outer_limit(describe: Callable[[], str], runner_broke: Callable[[], bool]) -> Iterator[None]:
     __tracebackhide__ = True
     try:
         yield
     except pytest.fail.Exception as timeout:  # Only pytest-timeout's signal handler raises it in here.
-        raise OuterTimeout(f"{timeout}\n{describe()}") from None
+        error = OuterTimeout(f"{timeout}\n{describe()}")
+        raise with_circumstances(error, Circumstances("hung", runner_broke=runner_broke())) from None
 
 
 class _Checkout:
     """One case's use of a worker group. After a failure the group is gone, so the next case gets clean processes."""
 
     def __init__(
-        self, pool: Pool, pooled: PooledGroup, fresh: bool, logs: bool, timeout: float, races: RacePolicy
+        self, pool: Pool, pooled: PooledGroup, fresh: bool, logs: bool, timeout: float, policy: Policy
     ) -> None:
         self.is_open = True
         self._pool, self._pooled = pool, pooled
-        self._fresh, self._logs, self._timeout, self._races = fresh, logs, timeout, races
+        self._fresh, self._logs, self._timeout, self._policy = fresh, logs, timeout, policy
         pooled.cases[os.environ.get("PYTEST_CURRENT_TEST", "a case").rpartition(" (")[0]] = None
 
     def run(self, call: bytes, module: str | None, last: bool) -> list[RankResult]:
         __tracebackhide__ = True
         if not self.is_open:
             raise RuntimeError("these ranks have been closed, or have failed")
-        job = Job(call, rewritten.test_modules(module), list(sys.path), self._logs, keeps_state=not last)
+        modules = rewritten.test_modules(module)
+        job = Job(call, modules, list(sys.path), self._logs, not last, self._policy.absent_features)
         try:
-            with _outer_limit(self._pooled.group.stacks):
+            with _outer_limit(self._pooled.group.stacks, lambda: self._pool.has_lost_emulator):
                 done = self._pooled.group.run(job, self._timeout)
+            if self._pool.has_lost_emulator:
+                raise SetupError("\n\n".join(["the emulator's server was lost", *(each.text for each in done.losses)]))
             findings = self._pool.take_findings(self._pooled)
-            results = judge(done, findings, self._races, lambda: self._pool.trace(self._pooled))
+            results = judge(done, findings, self._policy, lambda: self._pool.trace(self._pooled))
             if last and self._fresh and (losses := self._pooled.group.retire()):
-                raise RankFailure("\n\n".join(losses))
+                raise failure_from(losses)
         except BaseException:
             self.abandon()
             raise
@@ -103,7 +110,7 @@ class Runner:
     def __init__(self, pool: Pool, machine: MachineConfig, cards: int, fresh: bool) -> None:
         self._pool, self._machine, self._cards, self._fresh = pool, machine, cards, fresh
         self._checkouts: list[_Checkout] = []
-        self.race_policy = RacePolicy()
+        self.policy = Policy()
         """For calls that do not say."""
 
     def __repr__(self) -> str:
@@ -143,17 +150,19 @@ class Runner:
         __tracebackhide__ = True
         cards = ranks if cards is None else cards
         _check_options(ranks, cards, env or {}, schedule, timeout)
-        policy = self.race_policy.for_call(races, self._pool.has_device_model)
+        policy = self.policy.for_call(races, self._pool.has_device_model)
         if cards > self._cards:
             pytest.skip(f"needs {cards} cards, and this run has {self._cards}")
-        # Either variable would make torch ignore the request for logs.
-        environment = environment_with({**(_LOG_VARIABLES if logs else {}), **(env or {})})
+        unset = list(variables_that_change_the_test()) if policy.clears_variables else []
+        if logs:
+            unset += _LOG_VARIABLES
+        environment = environment_with({**dict.fromkeys(unset), **(env or {})})
         machine = self._machine if schedule is None else replace(self._machine, schedule=schedule)
         machine = replace(machine, checked=policy.looks)
         if self._pool.fault is not None:
             machine = replace(machine, **_PATIENCE_WITH_FAULT)  # type: ignore[arg-type]
             timeout = min(timeout, _TIMEOUT_WITH_FAULT)
-        with _outer_limit(lambda: "while waiting for cards or for workers"):
+        with _outer_limit(lambda: "while waiting for cards or for workers", runner_broke=lambda: True):
             pooled = self._pool.take(Needs(ranks, cards, environment, Path.cwd(), machine), reuse=not self._fresh)
         self._checkouts = [checkout for checkout in self._checkouts if checkout.is_open]
         self._checkouts.append(_Checkout(self._pool, pooled, self._fresh, logs, timeout, policy))

@@ -3,10 +3,11 @@
 import functools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from npu_cts.reference.device.config import MachineConfig
 
+from ..catalogue.baselines import baseline_for
 from ..catalogue.faults import Fault
 from ..catalogue.stack import Stack
 from ..support.cards import VISIBLE_VARIABLE, visible_cards
@@ -17,6 +18,7 @@ from .leases import Leases
 from .nodes.description import describe_self
 from .nodes.first import Cluster, Peer
 from .nodes.link import Invitation
+from .policy import Policy
 from .pool import Pool
 from .runner import Runner
 
@@ -44,6 +46,7 @@ class Session:
         cards: int | None,
         dialect: str | None = None,
         cluster: Cluster | None = None,
+        baseline: str | None = None,
     ) -> None:
         self.target = target
         # Forking after torch_npu's import has never been tried on a card.
@@ -52,6 +55,7 @@ class Session:
         self.machine = machine
         self._cards_wanted = cards
         self._cluster = cluster
+        self._baseline = baseline
 
     @property
     def peers(self) -> list[Peer]:
@@ -71,12 +75,16 @@ class Session:
         modelled = None if self.target is Target.HARDWARE else self.machine.cards
         setting = os.environ.get(VISIBLE_VARIABLE)
         prober = Runner(self.pool, self.machine, modelled or 1, fresh=True)
+        prober.policy = Policy(clears_variables=True)
         try:
-            stack: Stack = prober(_probe, cards=modelled or 1)[0].value.with_pinned_facts()
+            stack: Stack = prober(_probe, cards=modelled or 1)[0].value
         except SetupError:
             raise
         except Exception as error:
             raise SetupError(f"the {self.target.value} target is broken: {error}") from error
+        stack = replace(stack, has_device_model=self.pool.has_device_model)
+        if stack.torch_npu is not None:
+            stack = stack.held_to(baseline_for(stack.torch_npu, self._baseline))
 
         cards = visible_cards(setting, modelled) if setting is not None else list(range(stack.cards))
         cards = cards[: stack.cards]
@@ -88,7 +96,7 @@ class Session:
         if self.target is Target.HARDWARE or setting is not None:
             self.pool.leases = Leases(cards, self.target.value)
         if self._cluster:
-            invitation = Invitation(self.target, self._mode, self.machine, self._cards_wanted)
+            invitation = Invitation(self.target, self._mode, self.machine, self._cards_wanted, self._baseline)
             self._cluster.gather(invitation, describe_self(self.target, self.machine, stack, len(cards)))
             self.pool.nodes = self._cluster
         usable = min([len(cards), *(peer.description.cards for peer in self.peers)])

@@ -15,15 +15,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pytest
-from _pytest.assertion import util as assertion_util
 from tblib import pickling_support
 
 from ..assertions.numerics import tally
 from ..support.channel import Channel
 from ..support.errors import RankFailure, SetupError, add_note
+from ..support.internals import explain_comparisons_with
 from ..support.lazy import without_backend_autoload
 from ..targets import patching
 from ..targets.adapters import Backend, module_for
+from ..targets.features import AbsentFeature, guarded
 from . import pickling
 from .messages import STACK_SIGNAL, Ending, ForkRequest, Job, NotReady, Outcome, Ready, WantsExplanation, WantsModule
 from .records import RecordCollector
@@ -80,7 +81,7 @@ class _Worker:
         self._thread_errors: list[BaseException] = []
         threading.excepthook = self._remember_thread_error
         sys.meta_path.insert(0, self._finder)
-        assertion_util._reprcompare = self._explain
+        explain_comparisons_with(self._explain)
 
     def serve(self) -> None:
         threads = {thread.submit(threading.get_ident).result(): rank for rank, thread in self._threads.items()}
@@ -117,7 +118,7 @@ class _Worker:
 
     def _call(self, rank: int, job: Job) -> _Result:
         body, args = pickle.loads(job.call)
-        npu = backend.runtime(rank)
+        npu = guarded(backend.runtime(rank), job.absent_features)
         # A lone rank is left uninitialised, so that its body can watch the start-up.
         if npu.world_size > 1 and not self._is_mid_sequence:
             npu.set_device(rank)
@@ -168,6 +169,8 @@ def _graph_logs(wanted: bool) -> Iterator[None]:
 
 
 def _describe(error: BaseException) -> _Result:
+    if isinstance(error, AbsentFeature):
+        return Ending.LACKED_A_FEATURE, b"", error.feature
     if isinstance(error, pytest.xfail.Exception):
         return Ending.XFAILED, b"", str(error)
     if isinstance(error, pytest.skip.Exception | unittest.SkipTest):

@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from _pytest.assertion import util as assertion_util
-
 from ..support.errors import SetupError
+from ..support.internals import explain_comparison
 from . import pickling, rewritten
+from .failures import Loss
 from .messages import STACK_SIGNAL, Ending, Job, NotReady, Outcome, Ready, WantsExplanation, WantsModule
-from .process import START_SECONDS, Pipe, WorkerProcess, describe_status
+from .process import START_SECONDS, Pipe, WorkerProcess
 
 GRACE_SECONDS = 3.0
 """How long the other ranks get to finish once one has failed. They may be waiting for it."""
@@ -28,8 +28,7 @@ class Round:
     """Everything that one job left."""
 
     outcomes: dict[int, Outcome] = field(default_factory=dict)
-    losses: list[str] = field(default_factory=list)
-    """Crashes and hangs."""
+    losses: list[Loss] = field(default_factory=list)
     stopped: list[str] = field(default_factory=list)
     """Ranks that were cut short because another had failed."""
     stdout: dict[tuple[int, ...], tuple[str, int]] = field(default_factory=dict)
@@ -82,35 +81,31 @@ class WorkerGroup:
         was_failed = failed()
         stacks = self._stacks(running) if running else ""
         self._collect_output()
-        done.losses += [f"{each.name} {each.fate}{self._last_output(each)}" for each in ended]
+        done.losses += [self._crash_of(each) for each in ended]
         if running:
             ranks = [rank for each in running for rank in each.ranks if rank not in done.outcomes]
             who = " and ".join(f"rank {rank}" for rank in ranks)
             if was_failed:
                 done.stopped.append(f"{who} had not finished {GRACE_SECONDS:g} s after that, at:\n{stacks}")
             else:
-                done.losses.append(f"{who} hung: no result after {timeout:g} s\n{stacks}")
+                done.losses.append(Loss("hung", f"{who} hung: no result after {timeout:g} s\n{stacks}"))
         return done
 
     def stacks(self) -> str:
         return self._stacks([worker for worker in self._workers if not worker.has_ended])
 
-    def retire(self) -> list[str]:
-        """Let the workers exit by themselves. Gives a line for each that crashed or hung on the way."""
+    def retire(self) -> list[Loss]:
+        """Let the workers exit by themselves, and return those that crashed or hung on the way."""
         self._round = Round()
         for worker in self._workers:
             with contextlib.suppress(OSError):
                 worker.channel.send(None)
         self._watch(lambda: all(worker.has_ended for worker in self._workers), EXIT_SECONDS)
         ended = [worker for worker in self._workers if worker.has_ended]
-        losses = [
-            f"{worker.name} {worker.fate} at exit{self._last_output(worker)}"
-            for worker in ended
-            if worker.fate != describe_status(0)
-        ]
+        losses = [self._crash_of(worker, " at exit") for worker in ended if worker.exit_status != 0]
         if running := [worker for worker in self._workers if worker not in ended]:
             who = " and ".join(worker.name for worker in running)
-            losses.append(f"{who} hung at exit for {EXIT_SECONDS:g} s\n{self._stacks(running)}")
+            losses.append(Loss("hung", f"{who} hung at exit for {EXIT_SECONDS:g} s\n{self._stacks(running)}"))
         return losses
 
     def kill(self) -> None:
@@ -123,6 +118,10 @@ class WorkerGroup:
         finally:
             for worker in self._workers:
                 worker.close()
+
+    def _crash_of(self, worker: WorkerProcess, when: str = "") -> Loss:
+        text = f"{worker.name} {worker.fate}{when}{self._last_output(worker)}"
+        return Loss("crashed", text, runner_broke=worker.exit_status is None, exit_status=worker.exit_status)
 
     def _watch(self, until: Callable[[], bool], seconds: float) -> None:
         """Keep every pipe drained and every question answered, until the condition holds or time is up."""
@@ -200,7 +199,7 @@ def _explain(comparison: bytes) -> str | None:
         operator, left, right = pickling.loads(comparison)
     except Exception:
         return None
-    return assertion_util._reprcompare(operator, left, right) if assertion_util._reprcompare else None
+    return explain_comparison(operator, left, right)
 
 
 def _label_threads(worker: WorkerProcess, dump: str) -> str:

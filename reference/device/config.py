@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+ADDRESS_SPACE = 4 << 40
+"""The size of the sparse file that holds all of a machine's memory."""
 NAMED_SCHEDULES = ("awaited-first", "others-first", "at-once")
 CHIPS = {"910B": "Ascend910B3", "950": "Ascend950"}
 """And the name that CANN gives each."""

@@ -18,13 +18,13 @@ from typing import IO
 import numpy
 import torch
 
+from .config import ADDRESS_SPACE
 from .errors import Code, DeviceError, require
 from .kernels.rounding import Rounding
 from .spans import Span, strided_span
 
 BASE_ADDRESS = 0x2000_0000_0000
 # Expandable segments reserve more than a whole card for each stream and pool.
-ADDRESS_SPACE = 4 << 40
 ALIGNMENT = 2 << 20
 POISON_LIMIT = 2 << 20
 """How much of each fresh allocation is filled with 0xFF, a NaN in every floating-point type."""

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.suites.allocators.answers import OK, UNKNOWN_KEY, by_pytorch, check_answer, in_dialect, start_the_device
 from npu_cts.suites.allocators.conf import MB, allocate, megabytes, only
 
@@ -112,7 +113,8 @@ def test_a_conflict_in_the_setter_leaves_the_settings_as_they_were(npu_fresh):
         with pytest.raises(RuntimeError, match="cannot be enabled with"):
             npu.set_allocator_settings("expandable_segments:True,max_split_size_mb:50")
         _block = allocate(npu, MB)
-        assert not npu.memory_snapshot()[0]["is_expandable"], "the refused setting is in force"
+        with symptom_of("refused-setting-is-applied"):
+            assert not npu.memory_snapshot()[0]["is_expandable"], "the refused setting is in force"
 
     npu_fresh(body, env=only(None))
 
@@ -125,7 +127,8 @@ def test_the_setters_split_limit_applies_and_shows_in_the_statistics(npu_fresh):
         npu.set_allocator_settings("max_split_size_mb:50")
         assert not splits_100_mb(npu)
         shown = npu.memory_stats()["max_split_size"]
-        assert shown == 50 * MB, f"the statistic is {shown}"
+        with symptom_of("split-limit-statistic", only_if=shown == -1):
+            assert shown == 50 * MB, f"the statistic is {shown}"
 
     npu_fresh(body, env=only(None))
 
@@ -133,4 +136,5 @@ def test_the_setters_split_limit_applies_and_shows_in_the_statistics(npu_fresh):
 @pytest.mark.npu_requirement("settings.cuda-variable")
 def test_cudas_variable_does_not_reach_the_allocator(npu_fresh):
     (result,) = npu_fresh(block_for_66_mb, env={**only(None), "PYTORCH_CUDA_ALLOC_CONF": COARSE})
-    assert result.value == 66, "the setting for CUDA is in force"
+    with symptom_of("cuda-variable-applies"):
+        assert result.value == 66, "the setting for CUDA is in force"

@@ -3,6 +3,7 @@
 import pytest
 
 from npu_cts.fixtures import NOT_BLOCKING, gate, torch
+from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.suites.allocators.conf import KB, MB, held, only
 
 pytestmark = pytest.mark.npu
@@ -56,7 +57,8 @@ def test_only_live_and_pending_buffers_count_as_active(npu_fresh):
         npu.synchronize()
         npu.host_empty_cache()
         active = held(npu, "active_requests"), held(npu, "active_bytes")
-        assert active == (1, KB), f"{active} requests and bytes are active"
+        with symptom_of("host-active-statistics"):
+            assert active == (1, KB), f"{active} requests and bytes are active"
 
     npu_fresh(body, env=only(None))
 
@@ -169,6 +171,7 @@ def test_a_buffer_that_was_not_rounded_serves_no_larger_request(npu_fresh):
     def body(npu):
         address = pin(npu, 5 * MB).data_ptr()
         larger = pin(npu, 7 * MB).data_ptr()
-        assert larger != address, "7 MB were given a block of 5 MB"
+        with symptom_of("pinned-block-too-small"):
+            assert larger != address, "7 MB were given a block of 5 MB"
 
     npu_fresh(body, env=only("pinned_max_round_threshold_mb:1"))

@@ -3,6 +3,7 @@
 import pytest
 
 from npu_cts.fixtures import NOT_BLOCKING, gate
+from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.suites.allocators.conf import KB, MB, allocate, current, only, state_at
 
 pytestmark = pytest.mark.npu
@@ -54,7 +55,8 @@ def test_a_blocks_own_stream_does_not_hold_it_back(npu_fresh):
         block = allocate(npu, KB)
         block.record_stream(npu.current_stream())
         del block
-        assert current(npu, "active") == 0, "the block waits for its own stream"
+        with symptom_of("own-stream-defers-reuse"):
+            assert current(npu, "active") == 0, "the block waits for its own stream"
 
     npu_fresh(body, env=only(None))
 
@@ -76,4 +78,5 @@ def pending_after_a_hit(npu, count):
 @pytest.mark.npu_requirement("allocator.lazy-reclaim")
 def test_a_hit_takes_finished_blocks_back_unless_reclaim_is_lazy(npu_fresh, setting, freed, pending):
     (result,) = npu_fresh(pending_after_a_hit, freed, env=only(setting))
-    assert result.value == pending
+    with symptom_of("lazy-reclaim-merges-chosen-block"):
+        assert result.value == pending

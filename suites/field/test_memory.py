@@ -3,6 +3,7 @@
 import pytest
 
 from npu_cts.fixtures import EXACT, NOT_BLOCKING, SCHEDULES, assert_close, gate
+from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.suites.allocators.conf import KB, allocate, current, only
 from npu_cts.suites.graphs.graphed import data
 from npu_cts.suites.streams.shares import check_all_reduce, share_of, total
@@ -67,8 +68,9 @@ def test_600_adjacent_blocks_come_back_at_once_beside_the_one_chosen(npu_fresh):
 
         # The first block is free and fits, and the others are about to merge with it.
         again = [allocate(npu, KB).fill_(mark) for mark in range(3)]
-        assert [each.data_ptr() - start for each in again] == [0, KB, 2 * KB]
-        assert [each.cpu().unique().tolist() for each in again] == [[0], [1], [2]]
-        assert current(npu, "active") == 4
+        with symptom_of("lazy-reclaim-merges-chosen-block"):
+            assert [each.data_ptr() - start for each in again] == [0, KB, 2 * KB]
+            assert [each.cpu().unique().tolist() for each in again] == [[0], [1], [2]]
+            assert current(npu, "active") == 4
 
     npu_fresh(body, env=only("multi_stream_lazy_reclaim:True"))

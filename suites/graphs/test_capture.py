@@ -3,6 +3,7 @@
 import pytest
 
 from npu_cts.fixtures import EXACT, NOT_BLOCKING, SCHEDULES, assert_close, gate, torch
+from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.suites.graphs.graphed import data
 
 pytestmark = [pytest.mark.npu, pytest.mark.npu_captures]
@@ -71,7 +72,8 @@ def test_under_launch_blocking_a_replay_has_finished_when_it_returns(npu_ranks):
             on_host.copy_(counter.add_(10), non_blocking=True)
         for step in (1, 2):
             graph.replay()
-            assert on_host.tolist() == data(step).tolist(), "the replay has not finished"
+            with symptom_of("replay-does-not-block"):
+                assert on_host.tolist() == data(step).tolist(), "the replay has not finished"
 
     npu_ranks(body, env={"ASCEND_LAUNCH_BLOCKING": "1"}, schedule="awaited-first")
 

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from npu_cts.fixtures import EXACT, NOT_BLOCKING, assert_close, assert_differs, torch, watch_graphs
+from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.suites.graphs import scenario
 from npu_cts.suites.graphs.decoding import FULL, Layer
 from npu_cts.suites.graphs.graphed import Graphed, data
@@ -131,7 +132,8 @@ def test_a_symbolic_int_or_size_does_not_share_a_graph_with_another(npu_ranks, c
             for step, (size, factor) in enumerate(calls):
                 npu.mark_step_begin()
                 output = compiled(npu.to_device(data(step)[:size]), factor)
-                assert_close(output, data(step)[:size] * factor, EXACT, "the product")
+                with symptom_of("symbolic-ints-share-a-graph"):
+                    assert_close(output, data(step)[:size] * factor, EXACT, "the product")
         assert seen.graphs == 2
 
     npu_ranks(body, env=NOT_BLOCKING)
@@ -145,7 +147,8 @@ def test_inference_replays_with_no_marked_steps(npu_ranks):
             for step in range(4):
                 output = compiled(npu.to_device(data(step)))
                 assert_close(output, data(step) * 3, EXACT)
-        assert seen.replays == 3, f"{seen.replays} replays in 4 calls"
+        with symptom_of("inference-awaits-backward", only_if=seen.replays == 0):
+            assert seen.replays == 3, f"{seen.replays} replays in 4 calls"
 
     npu_ranks(body)
 
@@ -175,7 +178,8 @@ def test_a_length_that_is_also_a_bound_does_not_go_stale(npu_ranks):
         with watch_graphs(npu) as seen:
             for lengths in [[10], [20], [15], [12]] * 2:
                 output = compiled(key, value, lengths)
-                assert output.shape[1] == lengths[0], f"{output.shape[1]} rows for a length of {lengths[0]}"
+                with symptom_of("length-also-a-size"):
+                    assert output.shape[1] == lengths[0], f"{output.shape[1]} rows for a length of {lengths[0]}"
                 assert_close(output, layer(lengths, (key[:, : lengths[0]], key, value)))
         assert seen.replays > 0
 

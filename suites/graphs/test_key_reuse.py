@@ -7,6 +7,7 @@ from hypothesis import example, given
 
 from npu_cts.fixtures import EXACT, assert_close, watch_graphs
 from npu_cts.fixtures.properties import across_processes
+from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.suites.graphs import scenario
 from npu_cts.suites.graphs.graphed import Graphed, data
 from npu_cts.suites.graphs.scenario import LENGTHS, routes
@@ -28,7 +29,8 @@ def call_with_each(npu, route, lengths):
 def assert_reuse(result, calls):
     replays, updates, recordings = result.value
     warm_ups = calls - replays
-    assert 1 <= warm_ups <= MOST_KEYS, f"{warm_ups} warm-ups for {calls} calls"
+    with symptom_of("lengths-in-key", only_if=warm_ups > MOST_KEYS):
+        assert 1 <= warm_ups <= MOST_KEYS, f"{warm_ups} warm-ups for {calls} calls"
     assert 1 <= recordings <= MOST_KEYS, f"{recordings} recordings for {calls} calls"
     assert updates == calls - warm_ups, f"{updates} updates for {calls - warm_ups} calls past warm-up"
 
@@ -58,7 +60,8 @@ def test_no_key_holds_a_length(npu_ranks, route):
     log = result.log
 
     keys = [fields["key"] for fields in log.fields("NPUGRAPH-TREE Compile recording")]
-    assert len(keys) <= MOST_KEYS, f"{len(keys)} keys for {len(LENGTHS)} calls\n{log}"
+    with symptom_of("lengths-in-key"):
+        assert len(keys) <= MOST_KEYS, f"{len(keys)} keys for {len(LENGTHS)} calls\n{log}"
     # A compiler puts the tensors' sizes in the key, and one of those is also a length.
     assert {int(each) for key in keys for each in re.findall(r"\d+", key)} <= set(scenario.SHAPE), str(log)
     log.assert_count("NPUGRAPH-TREE Warmup Running warmup", len(keys))

@@ -5,6 +5,8 @@ import itertools
 import pytest
 
 from npu_cts.fixtures import EXACT, assert_close, assert_differs
+from npu_cts.harness.assertions.symptoms import symptom_of
+from npu_cts.harness.catalogue.known_races import is_on_generator_state
 
 pytestmark = [pytest.mark.npu, pytest.mark.npu_captures]
 SIZE = 2000
@@ -81,7 +83,8 @@ def test_nothing_that_a_capture_queued_can_overwrite_a_replays_seed(npu_ranks):
             assert_close(got, expected, EXACT)
 
     (result,) = npu_ranks(body, races="report")
-    assert not result.race_findings, f"the replay is in a race: {result.race_findings[0].text}"
+    with symptom_of("capture-races-on-seed", only_if=all(map(is_on_generator_state, result.race_findings))):
+        assert not result.race_findings, f"the replay is in a race: {result.race_findings[0].text}"
 
 
 @pytest.mark.npu_requirement("graph.refused-while-capturing")

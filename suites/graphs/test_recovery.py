@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from npu_cts.fixtures import NOT_BLOCKING, watch_graphs
+from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.suites.graphs.decoding import FULL, Captured, Layer, from_inputs, kv, plan_entry
 from npu_cts.suites.graphs.graphed import Graphed
 
@@ -29,7 +30,8 @@ def test_a_replay_does_not_start_with_the_old_lengths(npu_ranks):
         model.graph.replay()
         held = not npu.current_stream().query()
         model.graph.update([kv([3, 4])])
-        assert held, "the replay did not wait for its update"
+        with symptom_of("no-value-wait"):
+            assert held, "the replay did not wait for its update"
         model.check([3, 4])
 
     npu_ranks(body, env=NOT_BLOCKING)
@@ -43,7 +45,8 @@ def test_every_value_that_makes_launches_block_also_stops_the_deferral(npu_fresh
         replay = npu.NPUGraph.replay
 
         def replay_if_it_can_end(graph):
-            assert seen.updates == 1, "a blocking replay would wait for an update that comes after it"
+            with symptom_of("blocking-read-twice"):
+                assert seen.updates == 1, "a blocking replay would wait for an update that comes after it"
             replay(graph)
 
         with mock.patch.object(npu.NPUGraph, "replay", replay_if_it_can_end), watch_graphs(npu) as seen:
@@ -61,7 +64,8 @@ def test_a_refused_length_leaves_no_replay_waiting(npu_fresh):
             graphed(2**70, 4)
         deadline = time.monotonic() + SECONDS_FOR_ONE_REPLAY
         while not npu.current_stream().query():
-            assert time.monotonic() < deadline, "the replay still waits for its update"
+            with symptom_of("failed-update-leaves-replay"):
+                assert time.monotonic() < deadline, "the replay still waits for its update"
         layer.check(graphed(3, 4), [3, 4], stale=FULL)
 
     npu_fresh(body, env=NOT_BLOCKING)
@@ -72,7 +76,8 @@ def test_no_drawn_stream_is_the_update_stream(npu_ranks):
     def body(npu):
         updates = npu.update_stream_of(npu.NPUGraph())
         drawn = [npu.Stream(priority=priority) for priority in (0, -1) for _ in range(32)]
-        assert updates not in drawn, "a replay on one of these streams would wait for an update behind it"
+        with symptom_of("update-stream-in-pool"):
+            assert updates not in drawn, "a replay on one of these streams would wait for an update behind it"
 
     npu_ranks(body)
 
@@ -114,6 +119,7 @@ def test_a_refused_capture_restores_the_stream(npu_fresh):
         refusal = pytest.raises(RuntimeError, match="Unknown capture error mode")
         with refusal, npu.graph(npu.NPUGraph(), capture_error_mode="strict"):
             pass
-        assert npu.current_stream() == npu.default_stream(), "the capture's stream is still current"
+        with symptom_of("refused-capture-keeps-stream"):
+            assert npu.current_stream() == npu.default_stream(), "the capture's stream is still current"
 
     npu_fresh(body)

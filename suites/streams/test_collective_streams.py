@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from npu_cts.fixtures import EXACT, NOT_BLOCKING, SCHEDULES, assert_close, gate, torch
 from npu_cts.fixtures.properties import across_processes
+from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.suites.streams.shares import check_all_reduce, draws_by, share_of, total, transfer
 
 pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("coll-stream-id")]
@@ -147,7 +148,8 @@ def test_groups_share_a_stream_only_if_they_share_a_buffer_name(npu_fresh):
 def test_groups_that_share_a_buffer_share_the_stream_also_when_asked_early(npu_fresh):
     def body(npu):
         ids = {npu.new_group(buffer_name="shared").get_coll_stream_id(npu.device) for _ in range(2)}
-        assert len(ids) == 1, f"{len(ids)} streams for one buffer"
+        with symptom_of("early-id-ignores-buffer"):
+            assert len(ids) == 1, f"{len(ids)} streams for one buffer"
 
     npu_fresh(body)
 
@@ -158,7 +160,8 @@ def test_after_an_early_answer_the_first_collective_draws_nothing(npu_ranks):
         group = npu.new_group()
         group.get_coll_stream_id(npu.device)
         draws = draws_by(npu, lambda: check_all_reduce(npu, group))
-        assert draws == 0, f"{draws} more slots taken"
+        with symptom_of("early-id-costs-two-slots", only_if=draws == 1):
+            assert draws == 0, f"{draws} more slots taken"
 
     npu_ranks(body, ranks=2, env={"TORCH_HCCL_HIGH_PRIORITY": None})
 
@@ -169,7 +172,8 @@ def test_a_device_with_no_index_is_the_current_one(npu_ranks):
         group = npu.new_group()
         asked = group.get_coll_stream_id(torch.device(npu.device.type))
         check_all_reduce(npu, group)
-        assert asked == group.get_stream_id(), "no collective runs on that stream"
+        with symptom_of("id-for-device-without-index"):
+            assert asked == group.get_stream_id(), "no collective runs on that stream"
 
     npu_ranks(body, ranks=2)
 

@@ -3,6 +3,7 @@
 import pytest
 
 from npu_cts.fixtures import NOT_BLOCKING, SCHEDULES, gate, torch
+from npu_cts.harness.assertions.symptoms import symptom_of
 
 pytestmark = pytest.mark.npu
 
@@ -114,7 +115,8 @@ def test_a_wait_on_another_device_does_not_overtake_the_record(npu_ranks):
                 for _ in range(300):
                     here.wait_event(earlier)
                 there.wait_event(here.record_event())
-                assert not there.query(), "the wait ended before its event"
+                with symptom_of("wait-overtakes-record"):
+                    assert not there.query(), "the wait ended before its event"
             here.synchronize()
             there.synchronize()
 
@@ -127,7 +129,8 @@ def test_the_refusal_is_whole_for_device_0_too(npu_ranks):
         event = npu.current_stream().record_event()
         with pytest.raises(RuntimeError) as refusal:
             event.record(npu.Stream(device=1))
-        assert "does not match" in str(refusal.value), f"the message is {str(refusal.value)!r}"
+        with symptom_of("event-error-cut-off", only_if=str(refusal.value) == "Event device "):
+            assert "does not match" in str(refusal.value), f"the message is {str(refusal.value)!r}"
 
     npu_ranks(body, cards=2)
 
@@ -197,7 +200,8 @@ def test_a_refused_wait_does_not_hold_its_stream(npu_fresh):
         event.wait(first)
         with pytest.raises(RuntimeError, match="multiple wait operations"):
             event.wait(second)
-        assert second.query(), "the refused wait holds its stream"
+        with symptom_of("refused-wait-is-queued"):
+            assert second.query(), "the refused wait holds its stream"
         event.record(opener)
 
     npu_fresh(body, env=NOT_BLOCKING)

@@ -3,6 +3,7 @@
 import pytest
 
 from npu_cts.fixtures import EXACT, NOT_BLOCKING, SCHEDULES, assert_close, gate
+from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.suites.streams.shares import check_all_reduce, draws_by, share_of, transfer
 
 pytestmark = pytest.mark.npu
@@ -94,7 +95,8 @@ def test_with_no_buffer_the_public_getter_finds_the_stream_too(npu_fresh):
         group = npu.new_group()
         transfer(npu, group, sender=0)
         found = group.get_p2p_stream_id(npu.device, 1 - npu.rank, 0)
-        assert found == group.get_stream_id(), f"the id after a transfer is {found}"
+        with symptom_of("transfer-id-without-buffer", only_if=found == -1):
+            assert found == group.get_stream_id(), f"the id after a transfer is {found}"
 
     npu_fresh(body, ranks=2, env={"P2P_HCCL_BUFFSIZE": "0"})
 

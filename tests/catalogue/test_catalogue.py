@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from npu_cts.harness.catalogue.expectations import known_defects
+from npu_cts.harness.catalogue.expectations.defects import known_defects
 from npu_cts.harness.catalogue.faults import REFERENCE, TORCH_NPU, seeded_faults
-from npu_cts.harness.catalogue.releases import pinned_releases
+from npu_cts.harness.catalogue.releases import known_releases
 from npu_cts.harness.catalogue.requirements import AREAS, catalogue
 from npu_cts.harness.catalogue.stack import FEATURES
 
@@ -78,8 +78,8 @@ def test_the_faults_name_requirements_and_features_that_exist():
 
 def test_the_releases_name_features_and_defects_that_exist(cases_by_requirement):
     every_case = {case for cases in cases_by_requirement.values() for case in cases}
-    for release in pinned_releases().values():
+    for release in known_releases().values():
         assert release.features <= FEATURES.keys()
-    assert {name for release in pinned_releases().values() for name in release.defects} == known_defects().keys()
+    assert {name for release in known_releases().values() for name in release.defects} == known_defects().keys()
     for expectations in known_defects().values():
         assert all(any(map(each.names, every_case)) for each in expectations)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import pytest
 
-from npu_cts.harness.catalogue.expectations import known_defects
-from npu_cts.harness.catalogue.releases import pinned_releases
+from npu_cts.harness.catalogue.expectations.defects import known_defects
+from npu_cts.harness.catalogue.releases import known_releases
 
 RELEASE = importlib.metadata.version("torch-npu")
 NEWEST_IN_CI = "2.13.0"
@@ -35,7 +35,7 @@ WITH_NO_CASE = {"external-event-leak", "dropout-guard-misses", "priority-option-
 
 
 def releases_in(entry):
-    return [each for each in pinned_releases() if each in re.findall(r"[0-9][\w.]*\w", entry.releases)]
+    return [each for each in known_releases() if each in re.findall(r"[0-9][\w.]*\w", entry.releases)]
 
 
 def test_the_page_and_the_data_name_the_same_defects_and_releases():
@@ -44,7 +44,7 @@ def test_the_page_and_the_data_name_the_same_defects_and_releases():
     for entry in ENTRIES:
         if entry.name not in WITH_NO_CASE:
             assert releases_in(entry) == [
-                version for version, each in pinned_releases().items() if each.was_run and entry.name in each.defects
+                version for version, each in known_releases().items() if each.was_run and entry.name in each.defects
             ]
 
 

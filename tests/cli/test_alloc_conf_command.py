@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npu_cts.harness.catalogue.releases import pinned_releases
+from npu_cts.harness.catalogue.releases import known_releases
 from npu_cts.harness.cli import main
 
 
@@ -114,11 +114,11 @@ def test_releases_differ(value, accepting):
     assert [each for each in releases if alloc_conf(value, each)[0] == 0] == accepting
 
 
-PIECES = [*sorted(pinned_releases()["2.13.0"].allocator_keys), *":::,,,[]=; '>\t\x1b", "True", "true", "64", "2", "1g"]
+PIECES = [*sorted(known_releases()["2.13.0"].allocator_keys), *":::,,,[]=; '>\t\x1b", "True", "true", "64", "2", "1g"]
 
 
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.sampled_from(PIECES), max_size=9).map("".join), st.sampled_from(list(pinned_releases())))
+@given(st.lists(st.sampled_from(PIECES), max_size=9).map("".join), st.sampled_from(list(known_releases())))
 def test_any_text_gets_an_answer_and_any_suggestion_is_accepted(value, release):
     status, output = alloc_conf(value, release)
     assert (status, "\x1b" in output) in ((0, False), (1, False))

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from npu_cts.harness.catalogue.releases import pinned_releases
+from npu_cts.harness.catalogue.releases import known_releases
 from npu_cts.harness.catalogue.requirements import catalogue
 from npu_cts.harness.cli.matrix import render
 from npu_cts.harness.cli.matrix.columns import Column
@@ -107,6 +107,6 @@ def test_the_worst_case_decides_and_a_failures_text_stays_text():
 
 def test_the_matrix_in_the_docs_has_every_release_and_requirement(project):
     lines = (project.checkout / "docs/matrix.md").read_text().splitlines()
-    assert f"| Requirement | {' | '.join(pinned_releases())} |" in lines
+    assert f"| Requirement | {' | '.join(known_releases())} |" in lines
     assert [line.split()[2] for line in lines if line.startswith("| ") and "." in line.split()[2]] == list(catalogue())
     assert not any(re.search("FAILED|HUNG|CRASHED|NOT RUN", line) for line in lines if line.startswith("| "))

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from npu_cts.harness.catalogue.expectations import known_defects
+from npu_cts.harness.catalogue.expectations.defects import known_defects
 
 BLOCK_FOR_512_BYTES = """
     import torch, torch_npu

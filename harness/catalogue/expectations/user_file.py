@@ -7,10 +7,12 @@ from typing import Any
 
 from ...support.data import parse_toml
 from ...support.errors import SetupError
+from ...support.text import not_text
 from . import Expectation
 
 FORMAT = 1
 MAX_BYTES = 1 << 20
+_OUTCOME = re.compile(r"^(FAILED|ERROR|XFAIL) +")
 _TEXTS, _LISTS = ("case", "reason", "failure"), ("releases", "chips")
 
 
@@ -24,9 +26,13 @@ def read_expectations(path: Path) -> list[Expectation]:
         if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
             raise ValueError("each entry must begin with [[expectations]]")
         return [_expectation(number, entry) for number, entry in enumerate(entries, start=1)]
-    except (OSError, ValueError, RecursionError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise SetupError(f"cannot use the expectations in {path}: {cause}") from error
+    except UnicodeDecodeError as error:
+        cause = not_text(error)
+    except OSError as error:
+        cause = str(error.strerror)
+    except (ValueError, RecursionError) as error:
+        cause = str(error)
+    raise SetupError(f"cannot use the expectations in {path}: {cause}")
 
 
 def _text_of(path: Path) -> str:
@@ -64,9 +70,14 @@ def _expectation(number: int, entry: dict[str, Any]) -> Expectation:
 
 
 def _case_id(text: str) -> str:
-    """Only parameters have capitals or spaces. pytest prints a checkout's cases with suites/ before them."""
-    function, bracket, parameters = text.partition("[")
-    return "".join(function.split()).lower().replace("\\", "/").removeprefix("suites/") + bracket + parameters
+    """Return the id in a line of pytest's summary, or as a person has typed it.
+
+    pytest puts the outcome and the way to the suites before the id, and the message after it. Only parameters have
+    capitals or spaces.
+    """
+    function, bracket, parameters = _OUTCOME.sub("", text).partition(" - ")[0].partition("[")
+    file, colons, name = "".join(function.split()).lower().replace("\\", "/").partition("::")
+    return "/".join(file.split("/")[-2:]) + colons + name + bracket + parameters
 
 
 def _text(key: str, value: object) -> str:

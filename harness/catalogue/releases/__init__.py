@@ -37,13 +37,22 @@ def _read(path: Path) -> Release:
 
 
 @functools.cache
-def pinned_releases() -> dict[str, Release]:
-    """Oldest first."""
+def known_releases() -> dict[str, Release]:
+    """Return them by version, oldest first."""
     paths = sorted(Path(__file__).parent.glob("*.toml"), key=lambda path: Version(path.stem))
     return {path.stem: _read(path) for path in paths}
 
 
+def newest_that_has_run() -> Release:
+    return [each for each in known_releases().values() if each.was_run][-1]
+
+
+def releases_with(defect: str) -> list[str]:
+    """Return the versions on which the defect has been seen."""
+    return [version for version, each in known_releases().items() if each.was_run and defect in each.defects]
+
+
 def release_named(version: str) -> Release:
-    if version not in pinned_releases():
-        raise SetupError(f"{version!r} is not one of the pinned releases: {', '.join(pinned_releases())}")
-    return pinned_releases()[version]
+    if version not in known_releases():
+        raise SetupError(f"{version!r} is not one of the known releases: {', '.join(known_releases())}")
+    return known_releases()[version]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from npu_cts.reference.runtime.alloc_conf import AllocatorSettings
 
-from ...catalogue.releases import Release, pinned_releases
+from ...catalogue.releases import Release, known_releases
 from .reading import Entry, entries_of, refusal_of
 
 _MAX_MISTAKES = 10
@@ -92,7 +92,7 @@ def _in_key(text: str, entry: Entry, release: Release) -> Mistake:
     if key in _FOR_CUDA:
         meant = _FOR_CUDA[key] if _FOR_CUDA[key] in release.allocator_keys else None
         advice = f"this key is for CUDA only: {f'the NPU has {meant}' if meant else 'leave it out'}"
-    elif having := [version for version, each in pinned_releases().items() if key in each.allocator_keys]:
+    elif having := [version for version, each in known_releases().items() if key in each.allocator_keys]:
         advice = f"this release lacks the key, which is in {', '.join(having)}"
     else:
         meant = next(iter(difflib.get_close_matches(key.lower(), sorted(release.allocator_keys), 1, 0.75)), None)

@@ -14,12 +14,13 @@ import npu_cts
 
 from ...plugin.in_process import suite_settings
 from ...reports.files import read_report
-from ...reports.schema import FAILURES, NOT_SELECTED, OUTCOMES, Case, Report
+from ...reports.schema import FAILURES, OUTCOMES, Case, Report
 from ...support.descendants import die_with_parent
 from ...support.errors import SetupError
+from ...support.internals import HYPOTHESIS_PLUGIN
 from .environments import Progress
 
-_PLUGINS = "pytest_timeout,_hypothesis_pytestplugin,npu_cts.harness.plugin"
+_PLUGINS = f"pytest_timeout,{HYPOTHESIS_PLUGIN},npu_cts.harness.plugin"
 _PROGRESS_SECONDS = 1
 _CAUSE = re.compile(
     r"^(?!frame #).*(?:Error: |error: |what\(\):|SIG[A-Z]+|No module named|is not installed).*$", re.MULTILINE
@@ -91,7 +92,7 @@ def _follow(child: subprocess.Popen[bytes], folder: Path, progress: Progress) ->
 
 
 def _selected(report: Report) -> list[Case]:
-    return [case for case in report.cases if case.reason != NOT_SELECTED]
+    return [case for case in report.cases if case.selected]
 
 
 def _cause_in(output: str) -> str:

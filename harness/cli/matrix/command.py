@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from ...catalogue.releases import pinned_releases
+from ...catalogue.releases import known_releases
 from ...support.errors import SetupError
 from ..stack_options import stack_options
 
@@ -31,7 +31,7 @@ class _Progress:
 
 @click.command()
 @click.option(
-    "--release", "versions", multiple=True, metavar="VERSION", help="A pinned release. By default, all of them."
+    "--release", "versions", multiple=True, metavar="VERSION", help="A known release. By default, all of them."
 )
 @click.option(
     "--python",
@@ -54,8 +54,8 @@ def matrix(
     from .columns import Column, run_column
     from .environments import interpreter_for
 
-    if unknown := [each for each in versions if each not in pinned_releases()]:
-        known = ", ".join(pinned_releases())
+    if unknown := [each for each in versions if each not in known_releases()]:
+        known = ", ".join(known_releases())
         raise SetupError(f"{unknown[0]!r} is not one of {known}. For another release, give its interpreter in --python")
     if missing := [each for each in pythons if shutil.which(each) is None]:
         raise SetupError(f"{missing[0]!r} is not a program that can be run")
@@ -68,7 +68,7 @@ def matrix(
                 # Not resolved, as a virtual environment's interpreter is a link out of it.
                 interpreter = Path(os.path.abspath(str(shutil.which(label))))
             else:
-                interpreter = interpreter_for(pinned_releases()[label], progress)
+                interpreter = interpreter_for(known_releases()[label], progress)
         except SetupError as error:
             column = Column(label, problem=f"cannot be installed: {error}")
         else:
@@ -77,6 +77,6 @@ def matrix(
         progress("done" if column.is_clean else column.problem or "failed", lasting=True)
         return column
 
-    columns = [column_of(label) for label in dict.fromkeys((*versions, *pythons) or pinned_releases())]
+    columns = [column_of(label) for label in dict.fromkeys((*versions, *pythons) or known_releases())]
     click.echo(getattr(render, f"as_{form}")(columns, f"a {chip} with CANN {cann}"))
     sys.exit(0 if all(column.is_clean for column in columns) else 1)

@@ -15,8 +15,8 @@ from filelock import FileLock
 from packaging.requirements import Requirement
 
 from ...catalogue.releases import Release
-from ...support.cache import cache_folder
 from ...support.errors import SetupError
+from ...support.folders import cache_folder
 
 _CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 _COMPLETE = ".complete"

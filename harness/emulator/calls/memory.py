@@ -2,9 +2,10 @@
 
 import struct
 
+from npu_cts.reference.device.config import ADDRESS_SPACE
 from npu_cts.reference.device.errors import Code, DeviceError, require
 from npu_cts.reference.device.kernels import kernels
-from npu_cts.reference.device.memory import ADDRESS_SPACE, ALIGNMENT, BASE_ADDRESS
+from npu_cts.reference.device.memory import ALIGNMENT, BASE_ADDRESS
 from npu_cts.reference.device.spans import Span
 from npu_cts.reference.device.tasks import Stream, Task
 

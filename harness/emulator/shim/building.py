@@ -9,10 +9,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
+
 from npu_cts.reference.device.config import MachineConfig
 
-from ...support.cache import cache_folder
+from ...catalogue.identity import hash_of_files
 from ...support.errors import SetupError
+from ...support.folders import cache_folder
 from . import LIBRARY_NAME
 from .source import source
 
@@ -28,6 +31,8 @@ _CANN_LIBRARIES = (
 )
 # torch_npu looks for these under ASCEND_HOME_PATH, and needs nothing in them.
 _CANN_FOLDERS = ("runtime", "compiler", "opp")
+_CHECKSUM_FILE = "checksum"
+_CHOOSE_ANOTHER_CACHE = "make that folder writable and free some space there, or set XDG_CACHE_HOME"
 
 
 def find_compiler() -> list[str]:
@@ -43,24 +48,41 @@ def find_compiler() -> list[str]:
 
 
 def build(config: MachineConfig) -> Path:
-    """The folder that stands in for a CANN installation, from the cache if it is there."""
+    """Return the folder that stands in for a CANN installation. It is built unless the cache has it intact."""
     compiler, text = find_compiler(), source(config)
     key = hashlib.sha256(repr((compiler, os.uname().machine, _CANN_LIBRARIES, text)).encode()).hexdigest()
     cache = cache_folder()
     home = cache / f"cann-{key[:16]}"
-    if home.is_dir():
+    if _is_intact(home):
         return home
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            draft = Path(scratch) / "cann"
-            _compile(compiler, text, draft)
-            draft.rename(home)
+        with FileLock(f"{home}.lock"), tempfile.TemporaryDirectory(dir=cache) as scratch:
+            # Another run may have built it while this one waited for the lock.
+            if not _is_intact(home):
+                draft = Path(scratch) / "cann"
+                _compile(compiler, text, draft)
+                (draft / _CHECKSUM_FILE).write_text(_checksum_of(draft))
+                if os.path.lexists(home):
+                    home.rename(Path(scratch) / "damaged")
+                draft.rename(home)
     except OSError as error:
-        # Losing the rename to another run is as good as winning it.
-        if not home.is_dir():
-            raise SetupError(f"cannot build the emulator in {cache} ({error}): set XDG_CACHE_HOME") from error
+        cause = error.strerror or error
+        raise SetupError(f"cannot build the emulator in {cache} ({cause}): {_CHOOSE_ANOTHER_CACHE}") from error
     return home
+
+
+def _checksum_of(home: Path) -> str:
+    return hash_of_files(home, lambda path: path.name != _CHECKSUM_FILE)
+
+
+def _is_intact(home: Path) -> bool:
+    """A cleaner of old files, a full disk or a restored CI cache can leave a build with files missing or cut off."""
+    try:
+        has_folders = all((home / each).is_dir() for each in _CANN_FOLDERS)
+        return has_folders and (home / _CHECKSUM_FILE).read_bytes() == _checksum_of(home).encode()
+    except OSError:
+        return False
 
 
 def _compile(compiler: list[str], text: str, home: Path) -> None:
@@ -81,7 +103,9 @@ def _compile(compiler: list[str], text: str, home: Path) -> None:
         ]
         done = subprocess.run([*command, *inputs], cwd=home, capture_output=True, text=True)
         if done.returncode != 0:
-            raise SetupError(f"the C compiler {compiler[0]} cannot build the emulator:\n{done.stderr}")
+            raise SetupError(
+                f"the C compiler {compiler[0]} cannot build the emulator in {cache_folder()}:\n{done.stderr}"
+            )
 
     link(LIBRARY_NAME, "shim.c", "-pthread")
     for library in _CANN_LIBRARIES:

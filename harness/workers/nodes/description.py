@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from npu_cts.reference.device.config import MachineConfig
 
 from ...catalogue.stack import Stack
-from ...reports.schema import Node
-from ...targets import Target, installed_version, inventory
+from ...reports.schema import Build, Node
+from ...targets import Target, builds, inventory
 from ...targets.inventory import UNKNOWN
 
 
@@ -21,25 +21,35 @@ class Description:
     settings: dict[str, str | None]
     cards: int
     host: str
+    build: Build
 
 
 def describe_node(target: Target, machine: MachineConfig, stack: Stack | None = None, cards: int | None = None) -> Node:
     """With no stack, as far as it can be known before the target is loaded."""
     real = target is Target.HARDWARE
-    torch_npu = (stack.torch_npu if stack else installed_version("torch-npu")) or UNKNOWN
+    torch_npu = (stack.torch_npu if stack else builds.version()) or UNKNOWN
     return Node(
         chip=stack.chip if stack else UNKNOWN,
         cards="unknown" if cards is None else cards,
         driver=inventory.driver_version() if real else "none",
         firmware=inventory.firmware_version() if real else "none",
         cann=inventory.cann_version() if real else f"modelled {machine.cann}",
-        torch=stack.torch if stack else installed_version("torch") or UNKNOWN,
+        torch=stack.torch if stack else builds.installed_version("torch") or UNKNOWN,
         torch_npu="none" if target is Target.REFERENCE else torch_npu,
         python=platform.python_version(),
         architecture=platform.machine(),
     )
 
 
+def describe_build() -> Build:
+    return Build(
+        version=builds.version(),
+        distribution=builds.installed_version("torch-npu"),
+        git_version=builds.git_version(),
+        files_hash=builds.files_hash(),
+    )
+
+
 def describe_self(target: Target, machine: MachineConfig, stack: Stack, cards: int) -> Description:
     node = describe_node(target, machine, stack, cards)
-    return Description(node, stack, inventory.settings(), cards, socket.gethostname())
+    return Description(node, stack, inventory.settings(), cards, socket.gethostname(), describe_build())

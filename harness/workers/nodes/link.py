@@ -25,6 +25,7 @@ class Invitation:
     mode: str
     machine: MachineConfig
     cards: int | None
+    baseline: str | None
 
 
 @dataclass(frozen=True)

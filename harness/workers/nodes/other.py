@@ -63,7 +63,7 @@ class _Host:
 
     def _prepare(self, invitation: link.Invitation) -> None:
         target = targets.choose(invitation.target.value, cards_requested=False)
-        session = Session(target, invitation.mode, invitation.machine, invitation.cards)
+        session = Session(target, invitation.mode, invitation.machine, invitation.cards, baseline=invitation.baseline)
         with contextlib.closing(session.pool):
             started = session.started
         # For the whole run, as the first node must never hold its cards while it waits for these.

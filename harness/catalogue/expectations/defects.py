@@ -1,0 +1,51 @@
+"""The known defects of torch_npu. defects.toml has the data, and docs/known-defects.md the evidence for each."""
+
+import functools
+import signal
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...support.data import read_toml
+from . import is_among_chips, is_found_in, stands_for
+
+
+@dataclass(frozen=True)
+class Defect:
+    name: str
+    reason: str
+    workaround: str
+    cases: Sequence[str] = ()
+    error: str | None = None
+    """If torch_npu raises, this regular expression is in the type and message. Those are torch_npu's words."""
+    signals: Sequence[str] = ()
+    """It can kill the worker with one of these."""
+    chips: Sequence[str] = ()
+    without: str | None = None
+    """It shows only where this feature is absent."""
+    needs_checker: bool = False
+    """It is a race that only the device model can see, so its case passes on a card."""
+    seen_on: Sequence[str] = ()
+    """A defect that has no case is in no release's file. Its script has shown it on these releases."""
+
+    def names(self, case: str) -> bool:
+        return any(stands_for(each, case) for each in self.cases)
+
+    def can_show(self, chips: Iterable[str], features: Collection[str], has_device_model: bool) -> bool:
+        return (
+            all(is_among_chips(each, self.chips) for each in chips)
+            and self.without not in features
+            and (has_device_model or not self.needs_checker)
+        )
+
+    def explains(self, error: BaseException, symptom: str | None, signals: Sequence[int]) -> bool:
+        """Tell whether this is how the defect is known to fail. `symptom` is the defect that the case itself saw."""
+        if signals:
+            return set(signals) <= {signal.Signals[each] for each in self.signals}
+        return symptom == self.name or (self.error is not None and is_found_in(error, self.error))
+
+
+@functools.cache
+def known_defects() -> dict[str, Defect]:
+    entries = read_toml(Path(__file__).with_name("defects.toml"))
+    return {name: Defect(name, **entry) for name, entry in entries.items()}

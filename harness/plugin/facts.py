@@ -1,0 +1,58 @@
+"""What the summary and the report need to know about a test. It travels on pytest's report, as xdist sends no more."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+
+import pytest
+
+from ..catalogue.stack import Stack
+from ..reports.standing import Owner, Standing
+from ..targets import Target
+
+if TYPE_CHECKING:
+    from .expecting import Judgement
+
+_ATTRIBUTE = "npu_cts"
+
+
+@dataclass(frozen=True)
+class Facts:
+    target: str
+    stack_name: str
+    baseline: str | None
+    absent_features: list[str]
+    features_not_found: list[str]
+    case: str | None
+    """This is None for a user's own test."""
+    standing: Standing | None
+    defect: str | None
+    skipped_for: list[str]
+    hides: str | None
+    owner: Owner | None
+    """Only a failure has one."""
+
+    @classmethod
+    def of(cls, target: Target, stack: Stack, case: str | None, judgement: Judgement, owner: Owner | None) -> Facts:
+        return cls(
+            target=target.value,
+            stack_name=stack.name,
+            baseline=stack.baseline.release.version if stack.baseline else None,
+            absent_features=stack.absent_features,
+            features_not_found=sorted(stack.features_not_found),
+            case=case,
+            standing=judgement.standing,
+            defect=judgement.defect,
+            skipped_for=list(judgement.absent),
+            hides=judgement.hides,
+            owner=owner,
+        )
+
+    def attach_to(self, report: pytest.TestReport) -> None:
+        setattr(report, _ATTRIBUTE, asdict(self))
+
+    @classmethod
+    def on(cls, report: pytest.TestReport) -> Facts | None:
+        attached = getattr(report, _ATTRIBUTE, None)
+        return cls(**attached) if attached else None

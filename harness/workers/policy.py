@@ -1,0 +1,41 @@
+"""How strictly a body is run. The suites' own cases are held to more than a user's tests are."""
+
+from dataclasses import dataclass, replace
+
+from npu_cts.reference.device.findings import Finding
+
+from ..catalogue import known_races
+from ..catalogue.stack import Stack
+
+
+@dataclass(frozen=True)
+class Policy:
+    looks: bool = False
+    """Whether the body runs under the race checker."""
+    reports: bool = False
+    """Whether races go into the results, and fail nothing."""
+    excuses_seed_race: bool = False
+    absent_features: frozenset[str] = frozenset()
+    """A body that asks for one of these is skipped."""
+    clears_variables: bool = False
+    """Whether the workers go without the variables that would change what is tested."""
+
+    @classmethod
+    def for_our_bodies(cls, stack: Stack) -> "Policy":
+        return cls(
+            looks=True,
+            excuses_seed_race=known_races.DEFECT in stack.defects,
+            absent_features=frozenset(stack.absent_features),
+            clears_variables=True,
+        )
+
+    def for_call(self, races: str | None, has_device_model: bool) -> "Policy":
+        if races not in (None, "fail", "report"):
+            raise ValueError(f"races must be 'fail' or 'report', not {races!r}")
+        return replace(self, looks=self.looks or races is not None, reports=races == "report" and has_device_model)
+
+    def excuses(self, race: Finding) -> bool:
+        return self.excuses_seed_race and known_races.is_on_generator_state(race)
+
+    def fails_on(self, finding: Finding) -> bool:
+        return finding.kind != "race" or not (self.reports or self.excuses(finding))
