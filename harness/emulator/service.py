@@ -20,6 +20,7 @@ from ..support.interpreter import module_command
 from . import shim
 from .limits import check_limits
 from .shim.building import build
+from .triton import toolkit
 
 _REPLY_SECONDS, _DESCRIPTION_SECONDS, _POLL_SECONDS = 120, 5, 0.2
 _BACKLOG = 1024
@@ -65,7 +66,7 @@ class Emulator:
             self._control.send(("close", address, None))
 
     def environment(self, base: Mapping[str, str], address: str) -> dict[str, str]:
-        return shim.environment(base, self._cann_home, address)
+        return shim.environment(base, self._cann_home, address) | toolkit.variables(self._cann_home)
 
     def describe(self, address: str) -> str:
         """Say what each stream waits for. This explains a hang, so it must not hang itself."""

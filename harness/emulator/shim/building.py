@@ -16,6 +16,7 @@ from npu_cts.reference.device.config import MachineConfig
 from ...catalogue.identity import hash_of_files
 from ...support.errors import SetupError
 from ...support.folders import cache_folder
+from ..triton import toolkit
 from . import LIBRARY_NAME
 from .source import source
 
@@ -50,7 +51,9 @@ def find_compiler() -> list[str]:
 def build(config: MachineConfig) -> Path:
     """Return the folder that stands in for a CANN installation. It is built unless the cache has it intact."""
     compiler, text = find_compiler(), source(config)
-    key = hashlib.sha256(repr((compiler, os.uname().machine, _CANN_LIBRARIES, text)).encode()).hexdigest()
+    key = hashlib.sha256(
+        repr((compiler, os.uname().machine, _CANN_LIBRARIES, text, toolkit.files())).encode()
+    ).hexdigest()
     cache = cache_folder()
     home = cache / f"cann-{key[:16]}"
     if _is_intact(home):
@@ -62,6 +65,7 @@ def build(config: MachineConfig) -> Path:
             if not _is_intact(home):
                 draft = Path(scratch) / "cann"
                 _compile(compiler, text, draft)
+                toolkit.add_to(draft)
                 (draft / _CHECKSUM_FILE).write_text(_checksum_of(draft))
                 if os.path.lexists(home):
                     home.rename(Path(scratch) / "damaged")

@@ -4,6 +4,7 @@ Each module has `preload()`, which imports what it needs and touches no device, 
 """
 
 import importlib
+import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,8 @@ from npu_cts.reference.device.findings import Finding
 
 from ...catalogue.faults import Fault
 from ...catalogue.stack import Stack
-from .. import Target
+from ...emulator.triton import stand_in
+from .. import Target, builds
 from ..runtime import Model, Runtime
 
 
@@ -52,7 +54,15 @@ class Backend(Protocol):
 
 
 def module_for(target: Target) -> Any:
+    if target is Target.EMULATED and _tree_lacks_only_triton():
+        stand_in.install()
     return importlib.import_module(".reference" if target is Target.REFERENCE else ".torch_npu", __name__)
+
+
+def _tree_lacks_only_triton() -> bool:
+    package = builds.package_folder()
+    has_other_backend = package is None or (package / "_inductor/ascendc").is_dir()
+    return not has_other_backend and importlib.util.find_spec("triton") is None
 
 
 def carrying(plan: Any, model: Model) -> Model:

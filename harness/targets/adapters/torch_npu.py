@@ -63,9 +63,14 @@ def _chip_and_padding() -> tuple[str, int]:
     return chip, 0 if exact else 32
 
 
+def _has_ascendc() -> bool:
+    return (Path(torch_npu.__file__).parent / "_inductor" / _COMPILER).is_dir()
+
+
 def _choose_compiler() -> None:
     # The first recording loads an inductor backend. After the default one, compile() cannot switch.
-    os.environ.setdefault("TORCHINDUCTOR_NPU_BACKEND", _COMPILER)
+    if _has_ascendc():
+        os.environ.setdefault("TORCHINDUCTOR_NPU_BACKEND", _COMPILER)
 
 
 def _store_of(placement: Placement) -> Any:
@@ -282,7 +287,7 @@ class Backend:
         with (package / "lib/libtorch_npu.so").open("rb") as file:
             library = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         present = {
-            "ascendc-backend": (package / "_inductor/ascendc").is_dir(),
+            "ascendc-backend": _has_ascendc(),
             "coll-stream-id": library.find(b"get_coll_stream_id") >= 0,
             "deferred-update": "defer_aclgraph_update" in tree,
             "pinned-background-threads": library.find(b"pinned_use_background_threads") >= 0,

@@ -1,0 +1,1 @@
+"""What Triton needs in order to be imported under emulation. No Triton kernel can be compiled or run."""
