@@ -1,6 +1,7 @@
 """Starting pytest on the installed suites, for the commands."""
 
 import contextlib
+import importlib.metadata
 import io
 import os
 import tempfile
@@ -22,7 +23,15 @@ def suite_settings(cached: bool = True) -> list[str]:
         cache = Path(tempfile.gettempdir(), f"npu-cts-cache-{os.getuid()}")
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache / "hypothesis"))
     settings = ["-c", str(Path(__file__).with_name("run.ini")), f"--rootdir={SUITES}"]
+    if not _pytest_finds_the_plugin():
+        settings += ["-p", str(__package__)]
     return [*settings, "-o", f"cache_dir={cache / 'pytest'}"] if cached else settings
+
+
+def _pytest_finds_the_plugin() -> bool:
+    """It does not in a clone that was never installed."""
+    is_installed = any(each.value == __package__ for each in importlib.metadata.entry_points(group="pytest11"))
+    return is_installed and not os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD")
 
 
 def run_suites(arguments: list[str], plugin: object) -> None:
