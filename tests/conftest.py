@@ -1,6 +1,9 @@
 """Running pytest and npu-cts from outside, as their users do."""
 
+import functools
 import os
+import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -11,8 +14,12 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
+from npu_cts.harness.cli import main
+from npu_cts.harness.plugin import listing
 from npu_cts.harness.support.lazy import without_backend_autoload
+from npu_cts.harness.targets import builds
 
 with without_backend_autoload():
     import torch  # noqa: F401 - the tests of the reference import it, and there is no CANN
@@ -58,6 +65,8 @@ class Project:
 
     def start(self, program, *arguments, env=None, **options):
         options = {"cwd": self.folder, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, **options}
+        # A shell's background job inherits SIGINT as ignored, and a user's terminal does not.
+        options.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
         command = [self.bin / program, *arguments]
         return subprocess.Popen(command, env=self.environment | (env or {}), text=True, **options)
 
@@ -85,6 +94,23 @@ class Project:
     def suites(self, *arguments, **options):
         return self.pytest(*arguments, command=("npu-cts", "run"), **options)
 
+    def changed_wheel(self, changes=(), version=None, folder="wheel"):
+        """Return the variables that put a torch_npu with these regular-expression changes before the installed one."""
+        installed, copy = builds.package_folder(), self.folder / folder / "torch_npu"
+        if version:
+            changes = [*changes, ("version.py", "__version__ = .*", f"__version__ = {version!r}")]
+        for original in installed.rglob("*"):
+            if original.is_file() and "include" not in original.relative_to(installed).parts:
+                (link := copy / original.relative_to(installed)).parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(original)
+        for name, pattern, replacement in changes:
+            text, count = re.subn(pattern, replacement, (copy / name).read_text())
+            assert count == 1, f"{pattern} is in {name} {count} times"
+            (copy / name).unlink()
+            (copy / name).write_text(text)
+        # It is relative, as a user would type it. Workers that missed it would test the installed wheel, and pass.
+        return {"PYTHONPATH": os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))}
+
     def processes(self):
         marked = psutil.process_iter(["environ"])
         return [each for each in marked if (each.info["environ"] or {}).get("MARK_OF_TEST") == self._mark]
@@ -99,3 +125,19 @@ def project(tmp_path):
 def new_project(tmp_path_factory):
     """For runs that several tests look at."""
     return lambda: Project(tmp_path_factory.mktemp("run"))
+
+
+_listed_once = functools.cache(listing.listed_cases)
+
+
+@pytest.fixture
+def npu_cts(monkeypatch):
+    """Call a command in this process, and return its status and its output. A traceback fails the test."""
+    monkeypatch.setattr(listing, "listed_cases", _listed_once)
+
+    def call(*arguments):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        print(result.output)
+        return result.exit_code, result.output
+
+    return call

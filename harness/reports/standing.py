@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from ..catalogue.expectations.defects import known_defects
-from ..catalogue.releases import releases_with
+from ..catalogue.expectations.defects import known_defects, releases_that_show
 from ..support.text import counted
 
 Standing = Literal[
@@ -45,7 +44,7 @@ def explanation_of(standing: Standing | None, owner: Owner, defect: str | None, 
     if defect in known_defects():
         return (
             f"New: the baseline {baseline} does not have it. It fails like {defect} "
-            f"({known_defects()[defect].reason}), a known defect of {', '.join(releases_with(defect))}."
+            f"({known_defects()[defect].reason}), a known defect of {', '.join(releases_that_show(defect))}."
         )
     lack = ", and the stack seems to lack something that the case needs" if owner == "absent feature" else ""
     if baseline is None:

@@ -72,3 +72,12 @@ def on_lists(program, inputs):
         operands = [values[each] for each in node.inputs]
         values.append(list(map(_ON_LISTS[node.operator], *operands)) if operands else next(unused))
     return [values[each] for each in program.outputs]
+
+
+def outputs_beyond_races(program):
+    """Return the positions of the outputs that depend on no value which is read without a wait."""
+    reached = {consumer for _, consumer in program.unordered()}
+    for index, node in enumerate(program.nodes):
+        if reached.intersection(node.inputs):
+            reached.add(index)
+    return [position for position, node in enumerate(program.outputs) if node not in reached]

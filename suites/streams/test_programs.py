@@ -130,7 +130,12 @@ def test_any_program_equals_one_stream(npu_ranks, captured, program):
 @given(program=programs.generated())
 def test_any_split_program_races_if_and_only_if_an_event_is_missing(npu_ranks, captured, program):
     (result,) = npu_ranks(run_generated, program, captured, races="report", env=NOT_BLOCKING)
-    if not program.unordered():
-        assert result.value == [programs.on_lists(program, programs.inputs_of(step)) for step in range(STEPS)]
+    expected = [programs.on_lists(program, programs.inputs_of(step)) for step in range(STEPS)]
+    # No card can tell of a race. It must still get right all that lies outside the race's reach.
+    safe = programs.outputs_beyond_races(program)
+    assert [[step[at] for at in safe] for step in result.value] == [[step[at] for at in safe] for step in expected]
+    if program.unordered():
+        mended = program.split(program.splits, program.crossings())
+        assert npu_ranks(run_generated, mended, captured, env=NOT_BLOCKING)[0].value == expected
     if result.races is not None:
         assert bool(result.races) == bool(program.unordered()), result.races

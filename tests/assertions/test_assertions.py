@@ -74,6 +74,6 @@ def test_comparisons_that_must_not_pass(actual, expected, complaint):
 def test_a_control_needs_a_clear_difference():
     zeros = torch.zeros(2)
     assert_differs(zeros, zeros + 1, Tolerance(0.1))
-    for near in (zeros + 0.2, zeros + torch.nan):
-        with pytest.raises(AssertionError):
+    for near, complaint in ((zeros + 0.2, "within 5 times"), (zeros + torch.nan, "a NaN shows no difference")):
+        with pytest.raises(AssertionError, match=complaint):
             assert_differs(zeros, near, Tolerance(0.1))

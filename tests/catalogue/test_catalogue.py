@@ -1,14 +1,17 @@
 """The cases, the requirements, the faults and the releases' data refer to each other correctly."""
 
 import json
+import re
 
 import pytest
 
+from npu_cts.harness.catalogue.expectations import stands_for
 from npu_cts.harness.catalogue.expectations.defects import known_defects
 from npu_cts.harness.catalogue.faults import REFERENCE, TORCH_NPU, seeded_faults
 from npu_cts.harness.catalogue.releases import known_releases
 from npu_cts.harness.catalogue.requirements import AREAS, catalogue
 from npu_cts.harness.catalogue.stack import FEATURES
+from npu_cts.harness.plugin.cases import SUITES
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +83,14 @@ def test_the_releases_name_features_and_defects_that_exist(cases_by_requirement)
     every_case = {case for cases in cases_by_requirement.values() for case in cases}
     for release in known_releases().values():
         assert release.features <= FEATURES.keys()
-    assert {name for release in known_releases().values() for name in release.defects} == known_defects().keys()
-    for expectations in known_defects().values():
-        assert all(any(map(each.names, every_case)) for each in expectations)
+    with_a_case = {name for name, defect in known_defects().items() if defect.cases}
+    assert {name for release in known_releases().values() for name in release.defects} == with_a_case
+    for defect in known_defects().values():
+        assert all(any(stands_for(listed, case) for case in every_case) for listed in defect.cases)
+        assert set(defect.seen_on) <= known_releases().keys()
+
+
+def test_each_defect_with_a_case_can_be_recognised_and_each_symptom_is_of_a_defect():
+    sources = "".join(path.read_text() for path in SUITES.rglob("*.py"))
+    marked = set(re.findall(r'symptom_of\(\s*"([\w-]+)"', sources))
+    assert marked == {name for name, defect in known_defects().items() if defect.cases and not defect.error}

@@ -1,22 +1,26 @@
-"""Each script in docs/known-defects.md shows its symptom under npu-cts emulate."""
+"""Each script in docs/known-defects.md shows its symptom under emulation."""
 
 import importlib.metadata
 import re
+import runpy
 import shlex
 import sys
+import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
-from npu_cts.harness.catalogue.expectations.defects import known_defects
-from npu_cts.harness.catalogue.releases import known_releases
+from npu_cts.fixtures import RankFailure
+from npu_cts.harness.catalogue.expectations.defects import known_defects, releases_that_show
+from npu_cts.harness.workers.failures import circumstances_of
 
 RELEASE = importlib.metadata.version("torch-npu")
 NEWEST_IN_CI = "2.13.0"
 PAGE = (Path(__file__).parents[2] / "docs/known-defects.md").read_text()
 ENTRY = re.compile(
-    r"^### (?P<name>\S+)\n.*?^- Releases: (?P<releases>.*?)\n- Workaround: .*?"
+    r"^### (?P<name>\S+)\n.*?"
     r"^```python\n(?P<script>.*?)^```\n\n```console\n\$ (?P<command>.*?)\n(?P<output>.*?)^```",
     re.MULTILINE | re.DOTALL,
 )
@@ -24,48 +28,68 @@ ENTRY = re.compile(
 
 class Entry(NamedTuple):
     name: str
-    releases: str
     script: str
     command: str
     output: str
 
 
 ENTRIES = [Entry(**match.groupdict()) for match in ENTRY.finditer(PAGE)]
-WITH_NO_CASE = {"external-event-leak", "dropout-guard-misses", "priority-option-depends-on-order"}
+# A forked worker shares the session's machine, so it cannot have another chip or CANN.
+NEEDS_ITS_OWN_MACHINE = re.compile("--chip|--cann")
 
 
-def releases_in(entry):
-    return [each for each in known_releases() if each in re.findall(r"[0-9][\w.]*\w", entry.releases)]
-
-
-def test_the_page_and_the_data_name_the_same_defects_and_releases():
+def test_the_page_has_a_script_for_each_defect():
     assert len(ENTRIES) == PAGE.count("\n### ")
-    assert {entry.name for entry in ENTRIES} - WITH_NO_CASE == known_defects().keys()
-    for entry in ENTRIES:
-        if entry.name not in WITH_NO_CASE:
-            assert releases_in(entry) == [
-                version for version, each in known_releases().items() if each.was_run and entry.name in each.defects
-            ]
+    assert sorted(entry.name for entry in ENTRIES) == sorted(known_defects())
 
 
-def on_this_release():
+def on_this_release(forked):
     """CI runs them all on its newest release, and on the older one those that the newest lacks."""
     for entry in ENTRIES:
-        if RELEASE in releases_in(entry):
-            marks = [pytest.mark.deferring_wheel] * (NEWEST_IN_CI not in releases_in(entry))
+        releases = releases_that_show(entry.name)
+        if RELEASE in releases and not (forked and NEEDS_ITS_OWN_MACHINE.search(entry.command)):
+            marks = [] if NEWEST_IN_CI in releases else [pytest.mark.deferring_wheel]
             yield pytest.param(entry, id=entry.name, marks=marks)
 
 
-@pytest.mark.parametrize("entry", list(on_this_release()))
-def test_the_script_shows_the_symptom(project, entry):
+def assert_shows_the_symptom(entry, output, status):
+    assert entry.output
+    for line in entry.output.splitlines():
+        assert re.search(".*".join(map(re.escape, line.split("…"))), output)
+    if "npu-cts emulate: " in entry.output:
+        assert status == 3
+    else:
+        assert status == (1 if re.search(r"^\S*(Error|\.exc\.)", entry.output, re.MULTILINE) else 0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("entry", list(on_this_release(forked=False)))
+def test_the_command_shows_the_symptom(project, entry):
     project.write("script.py", entry.script)
     program, *arguments = (sys.executable if word == "python" else word for word in shlex.split(entry.command))
     finished = project.run(program, *arguments, env={"TORCHINDUCTOR_COMPILE_THREADS": "1"})
+    assert_shows_the_symptom(entry, finished.output, finished.status)
 
-    assert entry.output
-    for line in entry.output.splitlines():
-        assert re.search(".*".join(map(re.escape, line.split("…"))), finished.output)
-    stuck = "npu-cts emulate: " in entry.output
-    assert finished.status == (
-        3 if stuck else 1 if re.search(r"^\S*(Error|\.exc\.)", entry.output, re.MULTILINE) else 0
-    )
+
+def run_script(npu, path):
+    try:
+        runpy.run_path(path, run_name="__main__")
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+@pytest.mark.parametrize("entry", list(on_this_release(forked=True)))
+def test_the_script_shows_the_symptom_in_a_forked_worker(npu_fresh, tmp_path, capsys, monkeypatch, entry):
+    (script := tmp_path / "script.py").write_text(entry.script)
+    monkeypatch.setattr(npu_fresh, "_machine", replace(npu_fresh._machine, stall_seconds=2))
+    try:
+        (result,) = npu_fresh(run_script, str(script), cards=2, races="fail" if "--check" in entry.command else None)
+        status, findings = result.value, []
+    except RankFailure as failure:
+        findings = circumstances_of(failure).findings
+        status = 1 if all(each.kind == "failure" for each in findings) else 3
+    output = "\n".join([*capsys.readouterr(), *(f"npu-cts emulate: {each}" for each in findings)])
+    print(output)
+    assert_shows_the_symptom(entry, output, status)

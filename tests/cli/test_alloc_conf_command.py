@@ -88,6 +88,26 @@ def test_it_warns_of_what_is_accepted_and_misread(value, warning):
         '$ export PYTORCH_ALLOC_CONF="{}"  # for training\r\n',
         'PYTORCH_NPU_ALLOC_CONF="{}" python train.py',
         "ENV PYTORCH_NPU_ALLOC_CONF={}",
+        "ENV TASK_QUEUE_ENABLE=1 PYTORCH_NPU_ALLOC_CONF={} \\\r\n    HCCL_BUFFSIZE=200",
+        "ENV PYTORCH_NPU_ALLOC_CONF {}",
+        'PYTORCH_NPU_ALLOC_CONF: "{}"',
+        "  PYTORCH_NPU_ALLOC_CONF: {}  # for serving",
+        "- PYTORCH_NPU_ALLOC_CONF={}",
+        '- "PYTORCH_NPU_ALLOC_CONF={}"',
+        "- name: PYTORCH_NPU_ALLOC_CONF\r\n  value: '{}'\r\n",
+        "- name: PYTORCH_NPU_ALLOC_CONF\n  value: {}",
+        '{{"name": "PYTORCH_NPU_ALLOC_CONF", "value": "{}"}},',
+        "-e PYTORCH_NPU_ALLOC_CONF={} \\",
+        "docker run --env=PYTORCH_NPU_ALLOC_CONF={} -v $PWD:/app image:1",
+        'Environment="PYTORCH_NPU_ALLOC_CONF={}" "A=1"',
+        'os.environ["PYTORCH_NPU_ALLOC_CONF"] = "{}"',
+        "os.environ.setdefault('PYTORCH_NPU_ALLOC_CONF', '{}')",
+        'env = dict(os.environ, PYTORCH_NPU_ALLOC_CONF="{}")',
+        '"PYTORCH_NPU_ALLOC_CONF": "{}",',
+        'PYTORCH_NPU_ALLOC_CONF = "{}"',
+        'export PYTORCH_NPU_ALLOC_CONF=${{PYTORCH_NPU_ALLOC_CONF:-"{}"}}',
+        'export PYTORCH_NPU_ALLOC_CONF="${{PYTORCH_NPU_ALLOC_CONF:-{}}}"',
+        "\ufeffsetenv PYTORCH_NPU_ALLOC_CONF '{}'",
     ],
 )
 def test_it_shows_the_effective_settings_of_a_value_or_a_pasted_line(line):
@@ -124,6 +144,29 @@ def test_any_text_gets_an_answer_and_any_suggestion_is_accepted(value, release):
     assert (status, "\x1b" in output) in ((0, False), (1, False))
     if (mended := suggested(output)) is not None and "\\" not in mended:
         assert alloc_conf(mended, release)[0] == 0
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'export PYTORCH_NPU_ALLOC_CONF="$PYTORCH_NPU_ALLOC_CONF,page_size:1g"',
+        "PYTORCH_NPU_ALLOC_CONF: ${{ inputs.conf }}",
+        'os.environ["PYTORCH_NPU_ALLOC_CONF"] = conf',
+        'os.environ["PYTORCH_NPU_ALLOC_CONF"] = f"max_split_size_mb:{size}"',
+        'os.environ["PYTORCH_NPU_ALLOC_CONF"] = "page_size:1g" + more',
+        "unset PYTORCH_NPU_ALLOC_CONF",
+        "export TASK_QUEUE_ENABLE=1",
+        "export PYTORCH_NPU_ALLOC_CONF=page_size:1g PYTORCH_ALLOC_CONF=max_split_size_mb:64",
+    ],
+)
+def test_a_line_that_it_cannot_read_is_not_called_invalid(line):
+    status, output = alloc_conf(line)
+    assert (status, "cannot read a setting from that line" in output, "unset" in output) == (2, True, False)
+
+
+def test_it_cautions_that_expandable_segments_bypass_custom_pools():
+    cautions = ["MemPool" in alloc_conf(f"expandable_segments:{each}")[1] for each in (True, False)]
+    assert cautions == [True, False]
 
 
 def test_a_wrong_call_gets_status_2():

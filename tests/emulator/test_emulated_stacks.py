@@ -1,10 +1,6 @@
 """The chip and the CANN version change what torch_npu does, and the suites follow."""
 
-from types import SimpleNamespace
-
 import pytest
-
-from npu_cts.harness.catalogue.expectations.defects import known_defects
 
 BLOCK_FOR_512_BYTES = """
     import torch, torch_npu
@@ -14,17 +10,11 @@ BLOCK_FOR_512_BYTES = """
 """
 
 
-@pytest.mark.parametrize(("chip", "block"), [("950", 512), ("910b", 1024)])
+@pytest.mark.parametrize(("chip", "block"), [("950", 512), pytest.param("910b", 1024, marks=pytest.mark.long)])
 def test_only_the_950_does_without_padding(project, chip, block):
     project.write("script.py", BLOCK_FOR_512_BYTES)
     finished = project.run("npu-cts", "emulate", "--chip", chip, "--cann=9.1.0", project.bin / "python", "script.py")
     assert (finished.status, f"block of {block}\n" in finished.output) == (0, True)
-
-
-def test_a_defect_of_the_950_is_expected_on_no_other_chip():
-    expectation, _ = known_defects()["attention-leaves-capture-unjoined"]
-    stacks = [SimpleNamespace(chip=chip, torch_npu="2.13.0", features=()) for chip in ("Ascend950PR", "Ascend910B1")]
-    assert list(map(expectation.holds_on, stacks)) == [True, False]
 
 
 def test_without_value_waits_the_defect_shows_and_gates_are_skipped(project):
@@ -40,6 +30,8 @@ def test_without_value_waits_the_defect_shows_and_gates_are_skipped(project):
     ("arguments", "message"),
     [
         (["--npu-target=reference", "--npu-cann=8.1.RC1"], "the reference needs value waits"),
+        (["--npu-target=reference", "--npu-baseline=2.13.0"], "the reference descends from no release"),
+        (["--npu-target=emulated", "--npu-baseline=2.13"], "'2.13' is not one of the known releases"),
         (["--npu-target=emulated", "--npu-dialect=legacy"], "torch_npu has a dialect of its own"),
     ],
 )

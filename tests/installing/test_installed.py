@@ -33,7 +33,7 @@ def repository(new_project):
     return project.folder
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
+@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.long)])
 def installed(request, repository, new_project):
     project = new_project()
     environment = project.folder.parent / "venv"
@@ -92,6 +92,7 @@ def lend_torch(folder):
         waiting += [each.name for each in needs if each.marker is None or each.marker.evaluate({"extra": ""})]
 
 
+@pytest.mark.long
 def test_from_local_wheels_with_no_index_it_leaves_torch_untouched(repository, project):
     wheels, environment, lent = (project.temporary / name for name in ("wheels", "venv", "lent"))
     call(sys.executable, repository / "tools/wheelhouse.py", wheels)

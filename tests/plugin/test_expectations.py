@@ -1,11 +1,13 @@
 """An expected failure must fail, and in the way that is expected."""
 
 import codecs
+import re
 
 import pytest
 
 from npu_cts.harness.catalogue.expectations import Expectation
 from npu_cts.harness.catalogue.expectations.user_file import MAX_BYTES, read_expectations
+from npu_cts.harness.reports.files import read_report
 from npu_cts.harness.support.errors import SetupError
 
 FILE = "allocators/test_settings.py"
@@ -57,7 +59,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
         (CLEAN + "Case = 'x'", "two spellings"),
         ("", "it is empty"),
         (CLEAN[:60], "Unterminated|Illegal"),
-        (CLEAN.encode("latin-1"), "can't decode"),
+        (CLEAN.encode("latin-1"), r"it is not UTF-8 \(cannot decode byte 0xf6 on line 5\)"),
         ("#" * (MAX_BYTES + 1), "larger than"),
     ],
     ids=lambda value: str(value)[-24:],
@@ -67,6 +69,20 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
         read(tmp_path, content)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{}",
+        "FAILED suites/{} - AssertionError: a [b]",
+        "XFAIL ../../usr/lib/python3.11/site-packages/npu_cts/suites/{} - known defect",
+    ],
+)
+def test_an_id_can_be_pasted_from_the_summary(tmp_path, line):
+    case = f"{SETTING}[Page_size:1g, max_split_size_mb:64]"
+    (expectation,) = read(tmp_path, CLEAN.replace(SETTING, line.format(case)))
+    assert expectation.case == case
+
+
 def test_a_bad_file_ends_the_run_with_status_2_and_no_traceback(project):
     finished = project.suites("--npu-expectations=absent.toml")
     assert finished.status == 2, finished
@@ -74,10 +90,10 @@ def test_a_bad_file_ends_the_run_with_status_2_and_no_traceback(project):
     assert "Traceback" not in finished.output
 
 
-def run(project, entries, *arguments):
+def run(project, entries, *arguments, **options):
     lines = (f"[[expectations]]\ncase = '{case}'\nreason = 'ticket 12'\n{rest}\n" for case, rest in entries.items())
     project.write("expected.toml", "".join(lines))
-    return project.suites("--npu-expectations=expected.toml", "--npu-target=reference", *arguments)
+    return project.suites("--npu-expectations=expected.toml", "--npu-target=reference", *arguments, **options)
 
 
 def test_an_expected_failure_counts_and_a_pass_or_another_failure_does_not(project):
@@ -100,27 +116,55 @@ def test_an_expectation_that_names_no_case_stops_the_run(project, case):
     assert f"names no case: {case}" in finished.output
 
 
-WITH_ANOTHER_STACK = """
-    import dataclasses
-    from npu_cts.harness.catalogue.stack import Stack
+def test_an_entry_with_no_failure_says_so_loudly_when_it_covers_a_crash(project):
+    project.write(
+        "crashing.py",
+        """
+        import os, pytest
 
-    Stack.with_pinned_facts = lambda self: dataclasses.replace(self, {changes})
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_pyfunc_call(pyfuncitem):
+            pyfuncitem.funcargs["npu_fresh"](lambda npu: os.abort())
+        """,
+    )
+    crashes = [f"{SETTING}[Expandable_segments:True]", f"{SETTING}[expandable_segments=True]"]
+    entries = {crashes[0]: "", crashes[1]: "failure = 'SIGABRT'"}
+    finished = run(project, entries, "-pcrashing", "--npu-report=out", *crashes, env={"PYTHONPATH": "."})
+    assert (finished.status, list(finished.outcomes.values())) == (0, ["xfailed"] * 2), finished
+    assert re.findall(r"npu-cts: WARNING: (.*) CRASHED", finished.output) == crashes[:1]
+    reasons = read_report(project.folder / "out").verdict.reasons
+    assert "1 case CRASHED OR HUNG under an expectation that names no failure" in reasons
+    assert "is covered only by an expectation" in (project.folder / "out/report.html").read_text()
+
+
+AS_A_BUILD = """
+    import dataclasses
+    from npu_cts.harness.workers import session
+
+    def probe(npu, probe=session._probe):
+        return dataclasses.replace(probe(npu), torch_npu={version!r})
+
+    session._probe = probe
+
+    def pytest_runtest_call(item):
+        if "key_reuse" in item.nodeid:
+            item.module.MOST_KEYS = 0
+            item.module.symptom_of = lambda *args, **kwargs: __import__("contextlib").nullcontext()
 """
 
 
-def on_another_stack(project, changes, *arguments):
-    project.write("plugin.py", WITH_ANOTHER_STACK.format(changes=changes))
-    return project.suites("-p", "plugin", "--npu-target=reference", *arguments, env={"PYTHONPATH": str(project.folder)})
+def as_a_build(project, version, *arguments):
+    """Run on the reference, which has no defect, as if it were a build of that version."""
+    project.write("plugin.py", AS_A_BUILD.format(version=version))
+    return project.suites("-pplugin", "--npu-target=reference", *arguments, env={"PYTHONPATH": "."})
 
 
-def test_a_known_defect_that_has_gone_fails_the_run(project):
-    finished = on_another_stack(project, "pinned=True, defects=('own-stream-defers-reuse',)", "-k", "blocks_own_stream")
+def test_a_known_defect_that_has_gone_fails_a_strict_run(project):
+    finished = as_a_build(project, "2.13.0", "--npu-strict", "-k", "blocks_own_stream")
     assert (finished.status, list(finished.outcomes.values())) == (1, ["failure"]), finished
-    assert "passed, but is listed as failing (known defect of the reference runtime)" in finished.output
+    assert "passed, but is listed as failing (known defect of torch_npu 2.13.0)" in finished.output
 
 
-def test_only_a_diagnostic_is_excused_on_a_release_that_is_not_pinned(project):
-    project.write("keys.py", "def pytest_runtest_call(item):\n    item.module.MOST_KEYS = 0")
-    selection = "(new_lengths_reuse or no_key_holds) and not ascendc"
-    finished = on_another_stack(project, "pinned=False", "-p", "keys", "-k", selection)
+def test_only_a_diagnostic_is_excused_on_a_build_that_is_no_known_release(project):
+    finished = as_a_build(project, "2.10.0.post7+mine", "-k", "(new_lengths_reuse or no_key_holds) and not ascendc")
     assert list(finished.outcomes.values()) == ["failure", "xfailed"], finished

@@ -1,6 +1,7 @@
 """--npu-report, with cases of the suite made to end in every way."""
 
 import json
+import re
 import shlex
 import socket
 from html.parser import HTMLParser
@@ -9,6 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from npu_cts.harness.reports.files import read_report
+from npu_cts.harness.reports.privacy import scrubbed
 
 HOSTILE = "<script>alert(1)</script>]]>&\x00\x1b[31m\ud800"
 SECRET, UNRELATED = "s3cr3t-t0k3n", "nobodys-business"
@@ -72,7 +74,7 @@ def sabotaged(project, endings, *arguments):
     env |= {"TASK_QUEUE_ENABLE": "0", "HCCL_IF_IP": "10.9.9.9"}
     project.suites("graphs/test_update.py", "-psabotage", "--npu-report=out", "--showlocals", *arguments, env=env)
     report = read_report(project.folder / "out")
-    selected = [case for case in report.cases if case.reason != "not selected"]
+    selected = [case for case in report.cases if case.selected]
     return report, dict(zip(endings, selected, strict=True))
 
 
@@ -80,6 +82,24 @@ def sabotaged(project, endings, *arguments):
 def run(new_project):
     project = new_project()
     return project, *sabotaged(project, EXPECTED, "--npu-target=emulated", "--hypothesis-seed=7")
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ("CANN 8.5.0.1", True),
+        ("needs 8.5.0.1 or 24.1.0.3.", True),
+        ("/usr/local/Ascend/ascend-toolkit/10.0.0.15/lib64", True),
+        ("driver version: 25.2.0.107", True),
+        ("lost 10.0.0.1", False),
+        ("lost 192.168.0.1 and 172.16.1.1", False),
+        ("lost 7.150.8.22", False),
+        ("lost 8.5.0.1:29500", False),
+        ("device_ip=8.5.0.1", False),
+    ],
+)
+def test_the_scrubber_tells_versions_from_addresses(text, kept):
+    assert scrubbed(text) == (text if kept else re.sub(r"[0-9]+(\.[0-9]+){3}", "<address>", text))
 
 
 def test_each_ending_has_its_outcome_and_owner(run, npu_cts):

@@ -104,6 +104,13 @@ def test_a_shard_that_was_cut_short_makes_the_whole_incomplete(shards, npu_cts, 
     assert (report.verdict.word, report.cases[-1].reason) == ("incomplete", "the run ended during this case")
 
 
+def pose_as_hardware(document):
+    document["target"] = "hardware"
+    for run in document["runs"]:
+        run["schedule"] = "none"
+        run["nodes"][0].update(cann="8.5.0", driver="25.5.0", firmware="7.8")
+
+
 EDITS = {
     "case-removed": (edit, lambda it: it["cases"].remove(case_in(it)), "it counts"),
     "outcome-edited": (edit, lambda it: case_in(it).update(outcome="skipped", reason="no"), "it counts"),
@@ -120,7 +127,15 @@ EDITS = {
         "no ground",
     ),
     "posing-as-hardware": (forge, lambda it: it.update(target="hardware"), "its CANN is modelled"),
-    "posing-as-a-release": (forge, lambda it: it["stack"].update(torch_npu="2.13.0"), "not those pinned"),
+    "posing-as-a-release": (forge, lambda it: it["stack"].update(torch_npu="2.13.0"), "its baseline is neither"),
+    "posing-well": (forge, pose_as_hardware, "its command has --npu-target=reference"),
+    "skip-with-a-standing": (
+        forge,
+        lambda it: case_in(it).update(
+            outcome="skipped", reason="x", excused=True, standing="absent feature", absent=["graph-tree"]
+        ),
+        "no ground",
+    ),
     "another-suite": (forge, lambda it: it["suite"].update(content_hash="sha256:0"), "from another suite"),
 }
 
@@ -131,6 +146,18 @@ def test_a_changed_report_fails_verify(whole, npu_cts, name):
     how(whole, change)
     status, output = npu_cts("verify", whole)
     assert (status, complaint in output, "Verdict" in output) == (1, True, False)
+
+
+@pytest.mark.parametrize("name", ["report.html", "junit.xml"])
+def test_verify_refuses_a_folder_that_lacks_a_view(whole, npu_cts, name):
+    (whole / name).unlink()
+    status, output = npu_cts("verify", whole)
+    assert (status, f"the folder lacks its {name}" in output) == (1, True)
+
+
+def test_compare_sets_a_report_of_format_1_beside_a_new_one(whole, npu_cts, project):
+    status, output = npu_cts("compare", project.checkout / "tests/reports/format-1.json", whole)
+    assert (status, "target emulated -> reference" in output, "known defect -> passed" in output) == (0, True, True)
 
 
 def test_merge_does_not_make_a_changed_shard_add_up(shards, npu_cts, tmp_path):

@@ -71,6 +71,7 @@ def test_compare(npu_cts, new_project, was, now, title, status):
     assert (found, title in output, "\x1b" in output) == (status, True, False)
 
 
+@pytest.mark.long
 @pytest.mark.deferring_wheel
 def test_comparing_this_release_with_2_13_shows_the_lost_deferred_update(project):
     """2.13.0 is the one that `make setup` installs."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 
 import pytest
 
@@ -23,6 +24,8 @@ ONE_CASE = "def test_one(npu_ranks):\n    assert npu_ranks(lambda npu: npu.rank)
         ([], {"ASCEND_RT_VISIBLE_DEVICES": "4,5"}, "chosen because ASCEND_RT_VISIBLE_DEVICES is set"),
         ([], {"ASCEND_HOME_PATH": "/nowhere"}, "chosen because ASCEND_HOME_PATH is set"),
         (["--npu-target=emulated"], {"PATH": ""}, "needs a C compiler"),
+        (["--npu-target=reference", "--assert=plain"], {"PYTHONOPTIMIZE": "1"}, "assertions are off"),
+        (["--npu-target=emulated"], {"HOME": "/no/home", "XDG_CACHE_HOME": ""}, r"no home folder \(/no/home\)"),
         (["--npu-devices=0"], {}, "at least 1"),
         (["--npu-schedule=soon"], {}, "--npu-schedule"),
         (["--npu-example=$(x)"], {}, "--npu-example takes"),
@@ -35,12 +38,26 @@ def test_a_target_that_cannot_run_is_refused_before_any_case(project, arguments,
     assert finished.cases == {}
 
 
+@pytest.mark.parametrize(("limit", "flag"), [(resource.RLIMIT_AS, "-v"), (resource.RLIMIT_FSIZE, "-f")])
+def test_a_low_ulimit_is_named(monkeypatch, limit, flag):
+    monkeypatch.setattr(
+        resource, "getrlimit", lambda which: (8 << 30 if which == limit else resource.RLIM_INFINITY, -1)
+    )
+    for start in (Emulator, lambda: targets.choose("reference", cards_requested=False)):
+        with pytest.raises(SetupError, match=f"`ulimit {flag}` allows 8.0 GiB"):
+            start()
+
+
 def test_an_emulated_run_cannot_pose_as_hardware(project):
     inside = ("npu-cts", "emulate", "--", project.bin / "npu-cts", "run")
     finished = project.pytest("--npu-target=hardware", command=inside)
     assert finished.status == pytest.ExitCode.USAGE_ERROR, finished
     assert "stand-in of `npu-cts emulate`" in finished.output
 
+
+@pytest.mark.long
+def test_a_run_inside_the_emulator_says_that_no_hardware_ran(project):
+    inside = ("npu-cts", "emulate", "--", project.bin / "npu-cts", "run")
     finished = project.pytest("streams/test_pools.py", command=inside)
     assert finished.status == 0, finished
     assert re.search(r"target emulated .*: no hardware ran\n$", finished.output)
@@ -89,7 +106,7 @@ def test_a_run_in_which_everything_is_skipped_fails(project):
     assert "FAILED: nothing was executed" in finished.output
 
 
-def test_with_no_flag_the_header_and_the_last_lines_name_the_target_and_the_profile_is_enforced(project):
+def test_with_no_flag_the_header_and_the_last_lines_name_the_target(project):
     project.write("test_it.py", ONE_CASE)
     finished = project.pytest()
     assert finished.status == 0, finished
@@ -100,6 +117,10 @@ def test_with_no_flag_the_header_and_the_last_lines_name_the_target_and_the_prof
         f"{target}: no hardware ran",
     ]
 
+
+@pytest.mark.long
+def test_the_profile_is_enforced(project):
+    project.write("test_it.py", ONE_CASE)
     finished = project.pytest("--npu-profile=full")
     assert (finished.status, finished.outcomes) == (1, {"test_one": "passed"}), finished
     assert "FAILED: the profile full needs deferred-update" in finished.output

@@ -78,6 +78,7 @@ def launcher():
     yield [{**env, "RANK": rank, "TORCHELASTIC_USE_AGENT_STORE": "True"} for rank in "01"]  # noqa: PT022 - it keeps the store
 
 
+@pytest.mark.long
 def test_the_suites_cases_span_two_agents(project):
     cases = ["streams/test_transfers.py", "graphs/test_collectives_in_graphs.py"]
     first, other = torchrun(project, "npu-cts", "run", *cases, "--npu-nodes=2", "--npu-report=out")
@@ -105,6 +106,7 @@ def test_a_rank_on_another_node_is_supervised_like_a_local_one(project, launcher
         assert fragment in first.output
 
 
+@pytest.mark.long
 def test_nodes_that_differ_stop_the_run(project, launcher):
     launcher[1]["TASK_QUEUE_ENABLE"] = "2"
     first, other = both(project, [["npu-cts", "run", "--npu-nodes=2", "streams/test_transfers.py"]] * 2, launcher)

@@ -109,7 +109,7 @@ CASES = """
         "options", [{"ranks": 0}, {"ranks": 2, "cards": 1}, {"timeout": 0}, {"schedule": "soon"}, {"env": {"A": 1}}]
     )
     def test_bad_options(npu_ranks, options):
-        with pytest.raises(ValueError):
+        with pytest.raises(ValueError, match="must be|neither a seed"):
             npu_ranks(print, **options)
 """
 

@@ -125,7 +125,7 @@ CASES = """
             flag.wait(first)
             second.wait_stream(first)
             flag.record(second)
-            with pytest.raises(RuntimeError):
+            with pytest.raises(RuntimeError, match="507046"):
                 first.synchronize()
 
         with npu_ranks.remote(lambda npu: type("Steps", (), {"run": lambda self: body(npu)})()) as remote:
@@ -264,7 +264,7 @@ def test_spawned_workers_exit_in_full_and_share_no_imports(project):
     assert "killed by SIGABRT at exit" in finished.output
 
 
-def test_the_run_goes_on_when_the_server_or_the_fork_server_is_killed(project):
+def test_the_run_goes_on_when_the_server_or_the_fork_server_is_killed_or_stopped(project):
     project.write(
         "test_it.py",
         """
@@ -288,13 +288,20 @@ def test_the_run_goes_on_when_the_server_or_the_fork_server_is_killed(project):
 
             def test_next(self, npu_ranks, victim):
                 npu_ranks(works)
+
+        @pytest.mark.timeout(2, func_only=True)
+        def test_stopped_server(npu_ranks):
+            (ours,) = [each.pid for each in psutil.Process().children() if "emulator.server" in str(each.cmdline())]
+            npu_ranks(lambda npu: (psutil.Process(ours).suspend(), works(npu)), timeout=3600)
         """,
     )
     finished = project.pytest()
     assert sorted(finished.outcomes.items()) == [
         ("test_next[emulator.server]", "passed"),
         ("test_next[workers.fork_server]", "passed"),
+        ("test_stopped_server", "failure"),
         ("test_victim[emulator.server]", "failure"),
         ("test_victim[workers.fork_server]", "failure"),
     ], finished
-    assert project.processes() == []
+    assert "the emulator's server was lost: it was stopped" in finished.cases["test_stopped_server"].text
+    assert (project.processes(), list(project.temporary.iterdir())) == ([], [])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...support.data import read_toml
+from ..releases import known_releases
 from . import is_among_chips, is_found_in, stands_for
 
 
@@ -49,3 +50,13 @@ class Defect:
 def known_defects() -> dict[str, Defect]:
     entries = read_toml(Path(__file__).with_name("defects.toml"))
     return {name: Defect(name, **entry) for name, entry in entries.items()}
+
+
+def releases_that_show(name: str) -> list[str]:
+    """Return the versions on which the defect has been seen, oldest first."""
+    seen_on = known_defects()[name].seen_on
+    return [
+        version
+        for version, each in known_releases().items()
+        if each.was_run and (name in each.defects or version in seen_on)
+    ]

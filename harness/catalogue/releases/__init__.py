@@ -47,11 +47,6 @@ def newest_that_has_run() -> Release:
     return [each for each in known_releases().values() if each.was_run][-1]
 
 
-def releases_with(defect: str) -> list[str]:
-    """Return the versions on which the defect has been seen."""
-    return [version for version, each in known_releases().items() if each.was_run and defect in each.defects]
-
-
 def release_named(version: str) -> Release:
     if version not in known_releases():
         raise SetupError(f"{version!r} is not one of the known releases: {', '.join(known_releases())}")

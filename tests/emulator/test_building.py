@@ -1,0 +1,53 @@
+"""The stand-in libraries in the cache: a damaged build is made again, and a full disk is named."""
+
+import shutil
+
+import pytest
+
+from npu_cts.harness.emulator.shim import building
+from npu_cts.harness.support.errors import SetupError
+from npu_cts.reference.device.config import MachineConfig
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """Return a build in a cache of this test's own. Copying the user's takes the place of compiling."""
+    sound = building.build(MachineConfig())
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(building, "_compile", lambda compiler, text, home: shutil.copytree(sound, home))
+    return building.build(MachineConfig())
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda home: (home / "lib64/libnpu_cts_shim.so").write_bytes(b"\x7fELF"),
+        lambda home: (home / "lib64/libhccl.so").unlink(),
+        lambda home: (home / "opp").rmdir(),
+        lambda home: (shutil.rmtree(home), home.touch()),
+    ],
+    ids=["cut-off", "missing-file", "missing-folder", "no-folder"],
+)
+def test_a_damaged_build_is_made_again(cached, damage):
+    def contents():
+        return {each: each.is_file() and each.read_bytes() for each in cached.rglob("*")}
+
+    before = contents()
+    damage(cached)
+    assert (building.build(MachineConfig()), contents()) == (cached, before)
+
+
+def test_an_intact_build_is_kept(cached, monkeypatch):
+    monkeypatch.setattr(building, "_compile", None)
+    assert building.build(MachineConfig()) == cached
+
+
+def test_a_full_disk_is_named_with_the_cache(cached, monkeypatch):
+    def fill(compiler, text, home):
+        with open("/dev/full", "w") as file:
+            file.write(text)
+
+    shutil.rmtree(cached)
+    monkeypatch.setattr(building, "_compile", fill)
+    with pytest.raises(SetupError, match=rf"in {cached.parent} \(No space left on device\)"):
+        building.build(MachineConfig())
