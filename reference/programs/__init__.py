@@ -1,1 +1,1 @@
-"""Operator graphs: programs over several streams, and models folded to their distinct blocks."""
+"""This package has operator graphs: programs over several streams, and models folded to their distinct blocks."""

@@ -1,4 +1,8 @@
-"""Cuts a graph into blocks: the members of each stack of modules, and what lies before, between and after them."""
+"""This module cuts a graph into blocks: the members of each stack of modules, and what lies around them.
+
+A stack is a row of modules that feed one another, such as the layers of a transformer. The members of the outermost
+stacks are the model's *backbone*.
+"""
 
 import functools
 import itertools
@@ -12,25 +16,28 @@ from .graph import Graph, Module, Node, Ref, map_leaves
 
 @dataclass(frozen=True)
 class Block:
+    """A block is a run of consecutive nodes."""
+
     name: str
     nodes: Sequence[Node]
     outputs: Sequence[str]
-    """Its tensors that a later block uses, or that the model returns."""
+    """These are its tensors that a later block uses, or that the model returns."""
     in_backbone: bool = False
 
     @functools.cached_property
     def tensors(self) -> list[str]:
+        """Return the names of all the tensors that its nodes compute."""
         return [name for node in self.nodes for name in node.outputs]
 
     @functools.cached_property
     def inputs(self) -> list[str]:
-        """In order of first use."""
+        """Return the names of the tensors that it reads and does not compute, in order of first use."""
         inside = set(self.tensors)
         return list(dict.fromkeys(name for node in self.nodes for name in node.inputs if name not in inside))
 
 
 class _Call(NamedTuple):
-    """The nodes of one call of a module."""
+    """This is the range of nodes of one call of a module."""
 
     module: Module
     start: int
@@ -38,15 +45,18 @@ class _Call(NamedTuple):
 
 
 def find_blocks(graph: Graph) -> list[Block]:
-    finder, size = _Finder(graph), len(graph.nodes)
+    """Cut the whole graph into blocks. Stacks whose members repeat are preferred to mere lists of modules."""
+    finder, size = _StackFinder(graph), len(graph.nodes)
     members = finder.stacks(0, size, depth=0, must_repeat=True) or finder.stacks(0, size, depth=0, must_repeat=False)
     pieces, at, calls = [], 0, Counter[str]()
     for module, start, stop in members:
         if at < start:
             pieces.append((f"before {module.path}" if at else "prologue", graph.nodes[at:start], False))
         calls[module.path] += 1
-        again = f" (call {calls[module.path]})" * (calls[module.path] > 1)
-        pieces.append((module.path + again, graph.nodes[start:stop], True))
+        name = module.path
+        if calls[module.path] > 1:
+            name += f" (call {calls[module.path]})"
+        pieces.append((name, graph.nodes[start:stop], True))
         at = stop
     if at < size:
         pieces.append(("epilogue" if members else "the whole model", graph.nodes[at:], False))
@@ -54,6 +64,7 @@ def find_blocks(graph: Graph) -> list[Block]:
 
 
 def with_outputs(blocks: Sequence[Block], wanted: Sequence[str]) -> list[Block]:
+    """Return the blocks, each with those of its tensors as outputs that are wanted or that another block reads."""
     needed = {*wanted, *(name for block in blocks for name in block.inputs)}
     return [
         Block(block.name, block.nodes, [name for name in block.tensors if name in needed], block.in_backbone)
@@ -62,7 +73,10 @@ def with_outputs(blocks: Sequence[Block], wanted: Sequence[str]) -> list[Block]:
 
 
 def structure(graph: Graph, nodes: Sequence[Node]) -> str:
-    """Operators, attributes, shapes and types. Neither weights nor wiring are part of it."""
+    """Return the operators, attributes, shapes and types of the nodes, as text that can be compared.
+
+    Neither the values of the weights nor the wiring are part of it.
+    """
     return repr(
         [
             (
@@ -75,21 +89,27 @@ def structure(graph: Graph, nodes: Sequence[Node]) -> str:
     )
 
 
-class _Finder:
+class _StackFinder:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 
     def stacks(self, start: int, stop: int, depth: int, must_repeat: bool) -> list[_Call]:
-        """The outermost stacks among these nodes. With no need to repeat, any list of modules is one."""
+        """Return the members of the outermost stacks among these nodes.
+
+        The candidates are the modules of one list, or of one class. Without `must_repeat`, a list can be a stack
+        even if no two of its members are alike.
+        """
         calls = self._calls(start, stop, depth)
-        families = defaultdict(list)
+        candidates = defaultdict(list)
         for call in calls:
-            families[_list_of(call.module) or call.module.class_name].append(call)
+            candidates[_list_of(call.module) or call.module.class_name].append(call)
         found: list[_Call] = []
-        for family in sorted(families.values(), key=lambda each: -sum(call.stop - call.start for call in each)):
-            overlaps = found and any(family[0].start < each.stop and each.start < family[-1].stop for each in found)
+        # Where candidates interleave, the one with the most nodes wins.
+        for siblings in sorted(candidates.values(), key=_node_count, reverse=True):
+            overlaps = any(siblings[0].start < each.stop and each.start < siblings[-1].stop for each in found)
             if not overlaps:
-                found += self._as_stack(family, stop, depth, must_repeat)
+                found += self._as_stack(siblings, stop, depth, must_repeat)
+        # A module that is in no stack may have one inside it.
         taken = {at for each in found for at in range(each.start, each.stop)}
         for call in calls:
             if call.start not in taken and call.stop - 1 not in taken:
@@ -97,6 +117,8 @@ class _Finder:
         return sorted(found, key=lambda each: each.start)
 
     def _calls(self, start: int, stop: int, depth: int) -> list[_Call]:
+        """Return the calls of modules at this depth of nesting, among these nodes."""
+
         def module_at(at: int) -> Module | None:
             modules = self._graph.nodes[at].modules
             return modules[depth] if depth < len(modules) else None
@@ -104,39 +126,54 @@ class _Finder:
         runs = ((module, list(places)) for module, places in itertools.groupby(range(start, stop), module_at))
         return [_Call(module, places[0], places[-1] + 1) for module, places in runs if module]
 
-    def _as_stack(self, family: list[_Call], limit: int, depth: int, must_repeat: bool) -> list[_Call]:
-        if len(family) < 2:
+    def _as_stack(self, siblings: list[_Call], limit: int, depth: int, must_repeat: bool) -> list[_Call]:
+        """Return the members of the stack that these calls form, or nothing if they form none."""
+        if len(siblings) < 2:
             return []
-        members = self._with_what_follows(family, limit)
-        shapes = [structure(self._graph, self._graph.nodes[each.start : each.stop]) for each in members]
-        counts = Counter(shapes)
-        repeated = {each.module.class_name for each, shape in zip(members, shapes, strict=True) if counts[shape] > 1}
-        container = _list_of(family[0].module)
+        members = self._with_what_follows(siblings, limit)
+        structures = [structure(self._graph, self._graph.nodes[each.start : each.stop]) for each in members]
+        counts = Counter(structures)
+        repeated = {
+            member.module.class_name for member, each in zip(members, structures, strict=True) if counts[each] > 1
+        }
+        container = _list_of(siblings[0].module)
         if not repeated and (must_repeat or not container):
             return []
-        parent = self._graph.nodes[family[0].start].modules[depth - 1].path if depth else ""
-        if repeated and container == f"{parent}.".lstrip(".") + "#":
+        parent = self._graph.nodes[siblings[0].start].modules[depth - 1].path if depth else ""
+        parent_as_list = f"{parent}.#" if parent else "#"
+        if repeated and container == parent_as_list:
             # A Sequential may also hold the embedding and the head.
             alike = [at for at, each in enumerate(members) if each.module.class_name in repeated]
             members = members[alike[0] : alike[-1] + 1]
-        return members if all(map(self._feeds, members, members[1:])) else []
+        if all(self._feeds(first, second) for first, second in itertools.pairwise(members)):
+            return members
+        return []
 
-    def _with_what_follows(self, family: list[_Call], limit: int) -> list[_Call]:
-        """What the parent does after each member, such as adding a residual, belongs to that member."""
-        members = [each._replace(stop=following.start) for each, following in itertools.pairwise(family)]
-        last, nodes = family[-1], self._graph.nodes
-        between = nodes[family[-2].stop : last.start]
+    def _with_what_follows(self, siblings: list[_Call], limit: int) -> list[_Call]:
+        """Extend each call over what its parent does after it, such as adding a residual."""
+        members = [each._replace(stop=following.start) for each, following in itertools.pairwise(siblings)]
+        last, nodes = siblings[-1], self._graph.nodes
+        between = nodes[siblings[-2].stop : last.start]
         after = nodes[last.stop : min(last.stop + len(between), limit)]
-        same = [each.operator for each in between] == [each.operator for each in after]
-        return [*members, last._replace(stop=last.stop + len(after) * same)]
+        # The last member has no next one to end at, so it takes what follows only if that is the same again.
+        if [each.operator for each in between] == [each.operator for each in after]:
+            last = last._replace(stop=last.stop + len(after))
+        return [*members, last]
 
     def _feeds(self, first: _Call, second: _Call) -> bool:
-        """Side by side, like the projections of attention, modules are no stack."""
+        """Return whether the second call reads what the first computes.
+
+        Modules that stand side by side, like the projections of attention, are no stack.
+        """
         made = {name for node in self._graph.nodes[first.start : first.stop] for name in node.outputs}
         return any(name in made for node in self._graph.nodes[second.start : second.stop] for name in node.inputs)
 
 
+def _node_count(calls: Sequence[_Call]) -> int:
+    return sum(call.stop - call.start for call in calls)
+
+
 def _list_of(module: Module) -> str | None:
-    """`layers.#` for `layers.3`."""
+    """Return the list that the module is in, such as `layers.#` for `layers.3`, or None if it is in none."""
     container, dot, last = module.path.rpartition(".")
     return f"{container}{dot}#" if last.isdigit() else None

@@ -1,4 +1,4 @@
-"""Runs a graph, block by block, wherever its tensors are."""
+"""This module runs a graph, block by block, on whichever device its tensors are."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -11,15 +11,16 @@ from .graph import Graph, Node, Ref, Size, map_leaves
 
 Tensors = dict[str, torch.Tensor]
 Perform = Callable[[Node, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-"""Given a node, its aten operator and its arguments, gives its results."""
+"""Such a function takes a node, its aten operator and its arguments, and returns the results."""
 
 
 def plainly(node: Node, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call the operator and do nothing else. This is the default way to perform a node."""
     return function(*args, **kwargs)
 
 
 class Executable:
-    """A graph at one batch size. What depends on no input or weight is computed once, on the CPU."""
+    """This is a graph at one batch size. What depends on no input or weight is computed once, on the CPU."""
 
     def __init__(self, graph: Graph, batch: int, upload: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self._graph, self._batch = graph, batch
@@ -28,7 +29,7 @@ class Executable:
             if all(name in self.constants for name in node.inputs):
                 self._compute(node, self.constants, plainly)
         read = {name for node in graph.nodes if not self._is_constant(node) for name in node.inputs}
-        # Now, as nothing can be uploaded during a capture.
+        # The constants are uploaded now, because nothing can be uploaded during a capture.
         self._uploaded = {
             name: upload(value.contiguous())
             for name, value in self.constants.items()
@@ -36,13 +37,16 @@ class Executable:
         }
 
     def run(self, values: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
-        """From the graph's inputs and weights to its outputs."""
+        """Return the graph's outputs, given its inputs and weights."""
         known = {**values, **self._uploaded}
         known |= self.run_block(Block("the model", self._graph.nodes, self._graph.outputs), values)
         return [known[name] for name in self._graph.outputs]
 
     def run_block(self, block: Block, values: Mapping[str, torch.Tensor], perform: Perform = plainly) -> Tensors:
-        """Gives those of its outputs that are no constants. Other tensors are freed after their last use."""
+        """Run a block, and return those of its outputs that are not constants.
+
+        Other tensors are freed after their last use, as they would be in the model itself.
+        """
         nodes = [node for node in block.nodes if not self._is_constant(node)]
         last_use = {name: node for node in nodes for name in node.inputs}
         local = {name: self._uploaded[name] if name in self._uploaded else values.get(name) for name in last_use}
@@ -72,7 +76,10 @@ class Executable:
 
 
 def infer_shapes(graph: Graph, batch: int) -> dict[str, tuple[int, ...]]:
-    """By running the operators on meta tensors. Only the inputs' shapes are taken from the graph."""
+    """Return the shape of every tensor at this batch size, found by running the operators on meta tensors.
+
+    Only the shapes of the inputs and the weights are taken from the graph.
+    """
     executable = Executable(graph, batch, lambda constant: constant.to("meta"))
     values = {
         name: torch.empty(graph.specs[name].shape_at(batch), dtype=graph.specs[name].dtype, device="meta")

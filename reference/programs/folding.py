@@ -1,4 +1,7 @@
-"""Shrinks a model to one block of each kind, and remembers how to get the whole back."""
+"""This module shrinks a model to one block of each kind, and remembers how to get the whole back.
+
+Most layers of a large model differ only in their weights, so checking one of each kind costs far less.
+"""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,11 +14,11 @@ from .wiring import Source, Wiring, is_from_previous
 
 @dataclass(frozen=True)
 class Instance:
-    """A block of the original. It has only names: its operators are those of its kind."""
+    """This is a block of the original graph. It has only names, because its operators are those of its kind."""
 
     name: str
     kind: int
-    """The index of the folded block that stands for it."""
+    """This is the index of the folded block that stands for it."""
     in_backbone: bool
     inputs: Mapping[str, Source]
     nodes: Sequence[str]
@@ -24,30 +27,33 @@ class Instance:
 
 @dataclass(frozen=True)
 class Folded:
+    """This is a folded graph, with the maps that lead to it from the original."""
+
     graph: Graph
     blocks: Sequence[Block]
-    """Those of `graph`: the first of each kind, under its own names."""
+    """These are the blocks of `graph`: the first of each kind, under its own names."""
     instances: Sequence[Instance]
     nodes: Mapping[str, str]
-    """From each node of the original to one of `graph`."""
+    """This maps each node of the original to a node of `graph`."""
     tensors: Mapping[str, str]
-    """The same for tensors, inputs and weights among them."""
+    """This maps each tensor of the original, inputs and weights included, to a tensor of `graph`."""
     _templates: Sequence[Block]
-    _original_ends: Graph
-    """The original's inputs, weights and outputs, with no nodes."""
+    _original_signature: Graph
+    """This has the original's inputs, weights and outputs, and no nodes."""
 
     @property
     def backbone(self) -> list[Instance]:
         return [each for each in self.instances if each.in_backbone]
 
     def shapes(self, batch: int) -> dict[str, tuple[int, ...]]:
-        """Of every tensor of the original, inferred on the folded graph alone."""
+        """Return the shape of every tensor of the original, inferred on the folded graph alone."""
         inferred = infer_shapes(self.graph, batch)
         return {name: inferred[folded] for name, folded in self.tensors.items()}
 
     def unfold(self) -> Graph:
+        """Build the original graph again, from one template for each kind and the names of the instances."""
         specs = {name: self.graph.specs[folded] for name, folded in self.tensors.items()}
-        return replace(self._original_ends, nodes=list(self._unfolded_nodes()), specs=specs)
+        return replace(self._original_signature, nodes=list(self._unfolded_nodes()), specs=specs)
 
     def _unfolded_nodes(self) -> Iterator[Node]:
         for instance in self.instances:
@@ -58,46 +64,53 @@ class Folded:
 
 
 def fold(graph: Graph, marks: Mapping[int, Hashable] | None = None) -> Folded:
-    """Blocks of the backbone, counted from 0, fold together only if they have equal marks or none."""
+    """Keep the first block of each kind, and drop the others.
+
+    `marks` keeps blocks apart: those of the backbone, counted from 0, fold together only if they have equal marks
+    or none.
+    """
     blocks = find_blocks(graph)
     wiring = Wiring(graph, blocks)
     kinds: dict[Hashable, int] = {}
     templates: list[Block] = []
     kept, instances, nodes = [], [], dict[str, str]()
     tensors = {name: name for name in graph.specs}
-    stand_ins: dict[str, str] = {}
-    """What the folded graph reads in place of each tensor that it lacks."""
-    ends, position = {*graph.inputs, *graph.weights}, 0
+    replacements: dict[str, str] = {}
+    """This says what the folded graph reads in place of each tensor that it lacks."""
+    position = 0  # This counts the blocks of the backbone.
 
     for index, block in enumerate(blocks):
-        identity = (wiring.kind(index), (marks or {}).get(position)) if block.in_backbone else index
-        position += block.in_backbone
+        # Step 1: find the block's kind. A block outside the backbone is of a kind of its own.
+        identity: Hashable = index
+        if block.in_backbone:
+            identity = wiring.kind(index), (marks or {}).get(position)
+            position += 1
         kind = kinds.setdefault(identity, len(kinds))
         sources = dict(zip(block.inputs, wiring.sources[index], strict=True))
         names = [node.name for node in block.nodes]
         instances.append(Instance(block.name, kind, block.in_backbone, sources, names, block.tensors))
+        # Step 2: keep the first block of a kind as its template. Drop a later one, and map it onto the template.
         if kind == len(templates):
             templates.append(block)
-            kept.append(replace(block, nodes=[node.renamed(stand_ins) for node in block.nodes]))
+            kept.append(replace(block, nodes=[node.renamed(replacements) for node in block.nodes]))
         else:
-            template = templates[kind]
-            twins = dict(zip(block.tensors, template.tensors, strict=True))
-            for name, twin in zip(block.inputs, template.inputs, strict=True):
-                if name in ends and twin in ends and sources[name].role == "own":
-                    twins[name] = twin
-            tensors |= twins
+            counterparts = _counterparts(graph, block, sources, templates[kind])
+            tensors |= counterparts
             read_next = blocks[index + 1].inputs if index + 1 < len(blocks) else graph.outputs
             bypass = _bypass(graph, block, sources, read_next)
-            stand_ins |= twins | {name: stand_ins.get(earlier, earlier) for name, earlier in bypass.items()}
+            replacements |= counterparts | {
+                name: replacements.get(earlier, earlier) for name, earlier in bypass.items()
+            }
         nodes |= {name: node.name for name, node in zip(names, templates[kind].nodes, strict=True)}
 
-    outputs = list(dict.fromkeys(stand_ins.get(name, name) for name in graph.outputs))
+    # Step 3: build a graph of the blocks that were kept.
+    outputs = list(dict.fromkeys(replacements.get(name, name) for name in graph.outputs))
     folded = Graph(
-        [name for name in graph.inputs if name not in stand_ins],
-        [name for name in graph.weights if name not in stand_ins],
+        [name for name in graph.inputs if name not in replacements],
+        [name for name in graph.weights if name not in replacements],
         [node for block in kept for node in block.nodes],
         outputs,
-        {name: spec for name, spec in graph.specs.items() if name not in stand_ins},
+        {name: spec for name, spec in graph.specs.items() if name not in replacements},
         graph.batch,
     )
     # A block keeps its outputs even if only dropped blocks read them, so that it is still checked.
@@ -106,16 +119,30 @@ def fold(graph: Graph, marks: Mapping[int, Hashable] | None = None) -> Folded:
 
 
 def unfolded(graph: Graph) -> Folded:
-    """Cut into blocks, with every one kept."""
+    """Cut the graph into blocks, and keep every one of them."""
     return fold(graph, {position: position for position in range(len(graph.nodes))})
 
 
+def _counterparts(graph: Graph, block: Block, sources: Mapping[str, Source], template: Block) -> dict[str, str]:
+    """Map what a dropped block computes, and the inputs and weights that only it reads, to those of its template."""
+    given = {*graph.inputs, *graph.weights}
+    counterparts = dict(zip(block.tensors, template.tensors, strict=True))
+    for name, counterpart in zip(block.inputs, template.inputs, strict=True):
+        if name in given and counterpart in given and sources[name].role == "own":
+            counterparts[name] = counterpart
+    return counterparts
+
+
 def _bypass(graph: Graph, block: Block, sources: Mapping[str, Source], read_next: Sequence[str]) -> dict[str, str]:
-    """A dropped block hands on what it was handed, where the shapes allow. That keeps the others in one chain."""
-    handed = sorted((name for name in sources if is_from_previous(sources[name])), key=sources.__getitem__)
+    """Map the outputs of a dropped block to what it received from the block before, where the shapes allow.
+
+    The next block then reads those, which keeps the remaining blocks in one chain.
+    """
+    received = sorted((name for name in sources if is_from_previous(sources[name])), key=sources.__getitem__)
     bypass: dict[str, str] = {}
     for name in block.outputs:
-        alike = [each for each in handed if graph.specs[each] == graph.specs[name]]
+        alike = [each for each in received if graph.specs[each] == graph.specs[name]]
         if alike and name in read_next:
-            handed.remove(bypass.setdefault(name, alike[0]))
+            bypass[name] = alike[0]
+            received.remove(alike[0])
     return bypass

@@ -1,4 +1,4 @@
-"""A model as plain data: what torch.export found, in a form that can be compared, rewired and pickled."""
+"""This module holds a model as plain data, which can be compared, rewired and pickled. torch.export supplies it."""
 
 from __future__ import annotations
 
@@ -19,25 +19,28 @@ class ModelError(ValueError):
 
 @dataclass(frozen=True)
 class Ref:
-    """A tensor among an operator's arguments."""
+    """This stands for a tensor among an operator's arguments."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class Size:
-    """A number that depends on the batch size."""
+    """This is a number that depends on the batch size."""
 
     text: str
     formula: Any = field(repr=False, compare=False)
 
-    @functools.lru_cache(maxsize=1024)  # noqa: B019 - bounded, and sizes are few and small
+    @functools.lru_cache(maxsize=1024)  # noqa: B019 - The cache is bounded, and sizes are few and small.
     def at(self, batch: int) -> int | float:
+        """Return the number for one batch size."""
         value = self.formula.subs(BATCH, batch)
         return int(value) if value.is_integer else float(value)
 
 
 class Spec(NamedTuple):
+    """This is the shape and the type of a tensor."""
+
     shape: tuple[int | Size, ...]
     dtype: torch.dtype
 
@@ -46,23 +49,27 @@ class Spec(NamedTuple):
 
 
 class Module(NamedTuple):
+    """This is one call of a torch module."""
+
     call: str
-    """A module that is called twice has two."""
+    """This tells apart the calls of a module that is called more than once."""
     path: str
     class_name: str
 
 
 @dataclass(frozen=True)
 class Node:
+    """A node is one call of an aten operator."""
+
     name: str
     operator: str
-    """An aten overload, such as `add.Tensor`."""
+    """This names an aten overload, such as `add.Tensor`."""
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     results: tuple[str | None, ...]
-    """None for one that nothing uses."""
+    """These are the names of its results, with None for a result that nothing uses."""
     modules: tuple[Module, ...] = ()
-    """Those that it was called in, outermost first, without the model itself."""
+    """These are the modules that it was called in, outermost first, without the model itself."""
 
     @functools.cached_property
     def inputs(self) -> tuple[str, ...]:
@@ -73,6 +80,7 @@ class Node:
         return tuple(each for each in self.results if each is not None)
 
     def renamed(self, names: Mapping[str, str]) -> Node:
+        """Return a copy in which the tensors that `names` lists have their new names."""
         args, kwargs = map_leaves((self.args, self.kwargs), Ref, lambda ref: Ref(names.get(ref.name, ref.name)))
         results = tuple(each and names.get(each, each) for each in self.results)
         return replace(self, args=args, kwargs=kwargs, results=results)
@@ -80,18 +88,21 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
+    """A graph is a model's nodes, in the order in which they run."""
+
     inputs: Sequence[str]
     weights: Sequence[str]
-    """Parameters, buffers and constant tensors."""
+    """These are the parameters, the buffers and the constant tensors."""
     nodes: Sequence[Node]
     outputs: Sequence[str]
     specs: Mapping[str, Spec]
-    """Of every tensor."""
+    """This has the shape and the type of every tensor."""
     batch: int
-    """The batch size of the example."""
+    """This is the batch size of the example input."""
 
 
 def map_leaves(value: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to every value of the type `kind` in nested tuples."""
     if isinstance(value, tuple):
         return tuple([map_leaves(each, kind, function) for each in value])
     return function(value) if isinstance(value, kind) else value

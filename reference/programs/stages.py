@@ -1,4 +1,4 @@
-"""Splits a model's backbone over ranks, and its batch into micro-batches."""
+"""This module splits a model's backbone over ranks, and its batch into micro-batches."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -16,12 +16,14 @@ class Link(Enum):
 
 @dataclass(frozen=True)
 class Stage:
+    """A stage is the part of the model that one rank runs."""
+
     blocks: Sequence[Block]
-    """Of the folded graph. The prologue is in the first stage, and the epilogue in the last."""
+    """These are blocks of the folded graph. The prologue is in the first stage, and the epilogue in the last."""
     link: Link | None
-    """To the stage before."""
+    """This is how the stage is connected to the one before it. The first stage has None."""
     received: Sequence[str]
-    """What earlier stages computed, and this or a later one needs."""
+    """These are the tensors that earlier stages computed, and that this stage or a later one needs."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,10 @@ def divisors(number: int) -> list[int]:
 
 
 def split(graph: Graph, ranks: int, ranks_per_host: int = 8, whole: bool = False) -> Pipeline:
-    """The block after each boundary folds with no other, so every stage is still there. With `whole`, none folds."""
+    """Split the backbone evenly over the ranks, and fold it.
+
+    The block after each boundary folds with no other, so every stage is still there. With `whole`, no block folds.
+    """
     size = sum(block.in_backbone for block in find_blocks(graph))
     if ranks_per_host < 1:
         raise ModelError(f"a host must have at least one rank, not {ranks_per_host}")
@@ -43,7 +48,11 @@ def split(graph: Graph, ranks: int, ranks_per_host: int = 8, whole: bool = False
         raise ModelError(
             f"{size} blocks cannot be split evenly over {ranks} ranks: the counts that can are {_listed(counts)}"
         )
-    links = {rank * size // ranks: Link.DEVICES if rank % ranks_per_host else Link.HOSTS for rank in range(1, ranks)}
+    # Each rank but the first has a link, which is listed under the position of that rank's first block.
+    links = {}
+    for rank in range(1, ranks):
+        is_first_on_its_host = rank % ranks_per_host == 0
+        links[rank * size // ranks] = Link.HOSTS if is_first_on_its_host else Link.DEVICES
     marks: dict[int, Hashable] = {position: position for position in (range(size) if whole else links)}
     folded = fold(graph, marks)
 
@@ -58,18 +67,23 @@ def split(graph: Graph, ranks: int, ranks_per_host: int = 8, whole: bool = False
 
 
 def micro_batches(folded: Folded) -> dict[int, dict[str, tuple[int, ...]]]:
-    """Each count that the model can run with, and the shape that every tensor of the original then has."""
+    """Return each count of micro-batches that the model can run with, and the shapes that its tensors then have.
+
+    The batch can be cut only if it is the first dimension of the first input, and no input has it in a later one.
+    """
     graph = folded.graph
     shapes = [graph.specs[name].shape for name in graph.inputs]
     can_be_cut = isinstance(shapes[0][0], Size) and not any(
         isinstance(size, Size) for each in shapes for size in each[1:]
     )
     valid = {1: folded.shapes(graph.batch)}
-    for count in divisors(graph.batch)[1:] if can_be_cut else ():
+    if not can_be_cut:
+        return valid
+    for count in divisors(graph.batch)[1:]:
         try:
             valid[count] = folded.shapes(graph.batch // count)
         except (RuntimeError, IndexError, ValueError):
-            continue  # The model needs more of a batch, such as an even one.
+            continue  # The model cannot run at this batch size: it may need an even one, for example.
     return valid
 
 

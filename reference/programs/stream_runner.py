@@ -1,4 +1,4 @@
-"""Runs a stream program on a runtime that has the shape of torch.npu."""
+"""This module runs a stream program on any runtime that has the interface of torch.npu."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ _SOURCES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "randn": lambda empty: empty.normal_(),
 }
 INPUT = "input"
-"""Its node is a copy of the step's next input."""
+"""A node with this operator is a copy of the step's next input."""
 
 
 class StreamRunner:
@@ -30,13 +30,23 @@ class StreamRunner:
         self.streams = {lane: npu.Stream(priority=lane.priority) for lane in lanes}
 
     def step(self, inputs: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
-        """It forks from the current stream and joins it again, so it can be captured."""
+        """Run the program once, and return its outputs.
+
+        A step forks from the current stream and joins it again, so it can be captured in a graph.
+        """
         values = self.issue(inputs)
         self.join()
         return [values[each] for each in self._program.outputs]
 
     def issue(self, inputs: Sequence[torch.Tensor] = ()) -> dict[int, torch.Tensor]:
-        """The values that must stay alive until the join."""
+        """Issue each node on its own stream, and return the values that must stay alive until the join.
+
+        A node first waits for the events of the nodes that it needs, so the result is what one stream would give. A
+        value that another stream reads has that stream recorded on it. Otherwise its memory could be reused as soon
+        as it is dropped here, before that stream has read it.
+
+        Requirement: program.equals-one-stream
+        """
         current, nodes = self._npu.current_stream(), self._program.nodes
         streams, unused = {CURRENT: current, **self.streams}, iter(inputs)
         for stream in self.streams.values():
@@ -64,5 +74,6 @@ class StreamRunner:
         return values
 
     def join(self) -> None:
+        """Make the current stream wait for all the program's streams."""
         for stream in self.streams.values():
             self._npu.current_stream().wait_stream(stream)

@@ -1,42 +1,51 @@
-"""An operator graph whose nodes each have a stream, and the events that make it safe. Importable without torch."""
+"""A stream program is an operator graph whose nodes each have a stream. This module derives the events it needs.
 
+It can be imported without torch.
+"""
+
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 from typing import NamedTuple
 
 
 class Lane(NamedTuple):
-    """Nodes with equal lanes share a stream."""
+    """A lane names a stream before there is one. Nodes with equal lanes run on the same stream."""
 
     name: str
     priority: int = 0
 
 
 CURRENT = Lane("current")
-"""The stream that the program is started on."""
+"""This is the stream that the program is started on."""
 
 
 class Node(NamedTuple):
+    """A node is one operator, with its inputs and its stream."""
+
     operator: str
     inputs: tuple[int, ...] = ()
-    """Earlier nodes, by index."""
+    """These are the indices of earlier nodes."""
     lane: Lane = CURRENT
     shape: tuple[int, ...] = ()
-    """For an operator with no inputs."""
+    """This is the shape of the result, for an operator that has no inputs."""
 
 
 @dataclass(frozen=True)
 class Program:
-    """Events are derived within a part. Between parts there are only the manual ones."""
+    """A program is a list of nodes, which splits can cut into parts.
+
+    Within a part, the events are derived from the inputs of the nodes. Between parts there are only the manual
+    events, so a split program can be wrong on purpose.
+    """
 
     nodes: Sequence[Node]
     outputs: Sequence[int]
     splits: Sequence[int] = ()
-    """The nodes at which a new part begins."""
+    """These are the nodes at which a new part begins."""
     manual_events: Mapping[int, Sequence[int]] = field(default_factory=dict)
-    """For a node, those that it waits for."""
+    """This gives, for a node, the earlier nodes that it waits for."""
 
     def __post_init__(self) -> None:
         for index in (*self.outputs, *self.splits, *self.manual_events):
@@ -48,13 +57,14 @@ class Program:
                     raise ValueError(f"node {index} needs node {earlier}, which does not come before it")
 
     def on_one_stream(self) -> "Program":
+        """Return the same computation on the current stream alone, where it needs no events."""
         return Program([node._replace(lane=CURRENT) for node in self.nodes], self.outputs)
 
     def split(self, at: Sequence[int], manual_events: Mapping[int, Sequence[int]] | None = None) -> "Program":
         return replace(self, splits=at, manual_events=manual_events or {})
 
     def crossings(self) -> dict[int, list[int]]:
-        """For a node, its inputs from another part and another stream. Manual events must order these."""
+        """Return each node's inputs that come from another part and another stream. Manual events must order these."""
         crossings = defaultdict(list)
         for producer, consumer, same_part in self._edges():
             if not same_part and self.nodes[producer].lane != self.nodes[consumer].lane:
@@ -62,16 +72,23 @@ class Program:
         return dict(crossings)
 
     def waits(self) -> list[list[int]]:
-        """For each node, those whose events it waits for. None is implied by an earlier one."""
+        """Return, for each node, the nodes whose events it waits for. A wait that others imply is left out."""
         wanted = defaultdict(set, {waiter: set(awaited) for waiter, awaited in self.manual_events.items()})
         for producer, consumer, same_part in self._edges():
             if same_part:
                 wanted[consumer].add(producer)
-        return self._follow(wanted)[0]
+        waits, _ = self._follow(wanted)
+        return waits
 
     def unordered(self) -> list[tuple[int, int]]:
-        """The producers and consumers that no chain of events orders."""
-        before = self._follow(dict(enumerate(map(set, self.waits()))))[1]
+        """Return the pairs of a producer and a consumer that no chain of events orders.
+
+        The order in which the host issues work means nothing between streams. In each of these pairs the consumer
+        can run first, and read memory that has not been written yet.
+
+        Requirement: program.needs-its-events
+        """
+        _, before = self._follow({index: set(awaited) for index, awaited in enumerate(self.waits())})
         return [
             (producer, consumer)
             for producer, consumer, _ in self._edges()
@@ -79,7 +96,10 @@ class Program:
         ]
 
     def releases(self) -> list[list[int]]:
-        """For each node, the values that die with it. Outputs, and values that cross a split, last the whole step."""
+        """Return, for each node, the values whose last use it is.
+
+        Outputs, and values that cross a split, are not among them: they last for the whole step.
+        """
         last_use = {index: index for index in range(len(self.nodes))}
         lasting = set(self.outputs)
         for producer, consumer, same_part in self._edges():
@@ -92,20 +112,25 @@ class Program:
         return releases
 
     def _edges(self) -> Iterator[tuple[int, int, bool]]:
-        splits = set(self.splits)
-        part = list(accumulate(int(index in splits) for index in range(len(self.nodes))))
+        """Yield each producer with each of its consumers, and whether the two are in the same part."""
+        splits = sorted(self.splits)
+        part = [bisect_right(splits, index) for index in range(len(self.nodes))]
         for consumer, node in enumerate(self.nodes):
             for producer in dict.fromkeys(node.inputs):
                 yield producer, consumer, part[producer] == part[consumer]
 
     def _follow(self, wanted: Mapping[int, set[int]]) -> tuple[list[list[int]], list[dict[Lane, int]]]:
-        """The waits that are needed, and for each node the last one of each lane that it follows."""
+        """Return the wanted waits that are really needed, and a vector clock for each node.
+
+        A node's clock gives, for each lane, the last node of that lane that is known to run no later than it does.
+        """
         waits: list[list[int]] = []
         before: list[dict[Lane, int]] = []
         latest: dict[Lane, dict[Lane, int]] = {}
         for index, node in enumerate(self.nodes):
             known = {**latest.get(node.lane, {}), node.lane: index}
             waits.append([])
+            # The latest node comes first, because a wait for it may make the waits for earlier ones needless.
             for awaited in sorted(wanted.get(index, ()), reverse=True):
                 if known.get(self.nodes[awaited].lane, -1) < awaited:
                     waits[-1].append(awaited)

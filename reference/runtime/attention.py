@@ -1,4 +1,8 @@
-"""Attention: npu_fused_infer_attention_score and its v2, whose lengths a graph can update, and torch's own."""
+"""This module issues attention: npu_fused_infer_attention_score, its v2, and torch's own.
+
+The fused operators take their sequence lengths as lists on the host, which a capture fixes in the kernel. In a
+decode loop the lengths change at every step, and that is why graphs can be updated.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,9 +22,11 @@ from .tensors import DeviceTensor
 
 @dataclass
 class Operator:
+    """This maps the keywords of one version of the operator to the options of the kernel."""
+
     name: str
     lengths: dict[str, str]
-    """The keywords that a graph's update is meant for, and the kernel's option behind each."""
+    """These are the keywords that a graph's update is meant for."""
     others: dict[str, str]
 
 
@@ -47,12 +53,20 @@ V2 = Operator(
 def fused_attention(
     operator: Operator, core: Core, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **keywords: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The second output is the log-sum-exp, which is empty as it is not asked for."""
+    """Issue fused attention, or hand the call to the capture or the tracer that is intercepting such calls.
+
+    The first launch and every update build their kernel with the same function, from all the keywords. An update
+    therefore keeps the layout, the heads, the mask and the block table of the captured call.
+
+    The second output is the log-sum-exp, which is empty because it is not asked for.
+
+    Requirement: graph.attention-forms
+    """
     options = operator.lengths | operator.others
     if unknown := [name for name in keywords if name not in options]:
         raise NotImplementedError(f"the reference runtime does not implement {operator.name} with {unknown}")
     output = query.new_empty(query.shape)
-    # Views, so that a graph's record of this call keeps no tensor alive.
+    # Only views are kept, so that a graph's record of this call keeps no tensor alive.
     views: tuple[TensorView, TensorView, TensorView, TensorView] = _as_views((query, key, value, output))
     keywords = _as_views(keywords)
 
@@ -75,7 +89,7 @@ def fused_attention(
 def scaled_dot_product_attention(
     query: DeviceTensor, key: DeviceTensor, value: DeviceTensor, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
-    """One kernel, which no update can reach."""
+    """Issue torch's own attention as one kernel. It has no lengths, so no update reaches it."""
     output = query.new_empty((*query.shape[:-1], value.shape[-1]))
     function = torch.nn.functional.scaled_dot_product_attention
     arguments = _as_views((query, key, value, *args)), _as_views(kwargs), [_as_views(output)]

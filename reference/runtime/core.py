@@ -1,4 +1,4 @@
-"""The state of one process's runtime."""
+"""This module holds the state that torch_npu keeps in globals, so that one process can run several runtimes."""
 
 from __future__ import annotations
 
@@ -22,11 +22,14 @@ if TYPE_CHECKING:
 
 class _ThreadState(threading.local):
     interceptor: Interceptor | None = None
-    """Sees each updatable operator that this thread calls."""
+    """If this is set, it gets each updatable operator that this thread calls, in place of the stream."""
 
 
 class Core:
-    """Nothing is read from the environment until it is first needed, and nothing is read twice."""
+    """This is the runtime of one process: its streams, allocators and generators.
+
+    Nothing is read from the environment until it is first needed, and nothing is read twice.
+    """
 
     def __init__(self, host: Host, environment: Mapping[str, str], dialect: alloc_conf.Dialect) -> None:
         self.host = host
@@ -45,6 +48,13 @@ class Core:
 
     @cached_property
     def settings(self) -> alloc_conf.AllocatorSettings:
+        """Return the allocator's settings, which are read from the environment on first use.
+
+        A program can therefore still set the variable after its imports. Once the device has started, a change has
+        no effect, and all devices have the same settings.
+
+        Requirement: settings.read-once
+        """
         return alloc_conf.from_environment(self.environment, self.dialect)
 
     @cached_property
@@ -52,15 +62,23 @@ class Core:
         return StreamRegistry(self.host, Options.from_environment(self.environment))
 
     def update_stream(self, device: int) -> Stream:
-        """The updates of all graphs on a device go through it. No user can draw it, and replay on it."""
+        """Return the stream through which the updates of all graphs on a device go.
+
+        It must not be a stream that graphs replay on: a deferred update would be queued behind the replay that is
+        waiting for it. So it comes from a pool that no user can draw from. Each device has its own, because a
+        graph's flags can be set only from their own device.
+
+        Requirements: graph.one-update-stream, graph.private-update-stream, graph.update-on-any-device
+        """
         return self.streams.draw(Pool.SECONDARY, device)
 
     @cached_property
     def capture_stream(self) -> Stream:
-        """For captures that name no stream."""
+        """Return the stream for captures that name none, since the default stream cannot be captured."""
         return self.streams.draw_by_priority()
 
     def allocator(self, device: int | None = None) -> DeviceAllocator:
+        """Return a device's allocator, after the frees that the garbage collector had to postpone."""
         self.finalizers.run_postponed()
         device = self.streams.current_device() if device is None else device
         if device not in self._allocators:
@@ -68,7 +86,13 @@ class Core:
         return self._allocators[device]
 
     def set_allocator_settings(self, text: str) -> None:
-        """A refused text changes nothing."""
+        """Change the settings of a running process.
+
+        The new settings are complete and checked before they replace the old ones. Otherwise a caller that catches
+        the error would go on with the very values that were refused.
+
+        Requirement: settings.refusal-changes-nothing
+        """
         self.settings = alloc_conf.change(self.settings, text, self.dialect)
         for allocator in self._allocators.values():
             allocator.configure(self.settings)

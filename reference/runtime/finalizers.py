@@ -1,6 +1,7 @@
-"""Giving memory back when its owner dies, but never from inside the cyclic garbage collector.
+"""This module gives memory back when its owner dies, but never from inside the cyclic garbage collector.
 
-The collector can start in the middle of any code, the allocator's and the scheduler's included.
+The collector can start in the middle of any code, the allocator's and the scheduler's included. A free at that
+moment would find their state half changed, so it is postponed.
 """
 
 import gc
@@ -18,12 +19,13 @@ class Finalizers:
         self._postponed: deque[Callable[[], None]] = deque()
 
     def when_dead(self, owner: object, release: Callable[[], None]) -> Callable[[], object]:
-        """Returns a function that releases early. Either way it happens once."""
+        """Call `release` once, when `owner` dies. Return a function that calls it early instead."""
         finalizer = weakref.finalize(owner, self._run_or_postpone, release)
         finalizer.atexit = False
         return finalizer
 
     def run_postponed(self) -> None:
+        """Run the releases that came due during a collection."""
         while True:
             try:
                 release = self._postponed.popleft()

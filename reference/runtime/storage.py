@@ -1,4 +1,4 @@
-"""The memory behind a device tensor."""
+"""A storage is the memory behind a device tensor."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from .core import Core
 
 @dataclass(eq=False)
 class Storage:
-    """Shared by a tensor and its views. Its block is freed when the last of them dies."""
+    """A tensor and its views share one storage, whose block is freed when the last of them dies."""
 
     core: Core
     device: int
     address: int
     size: int
     block: Block | None = None
-    lender: Storage | None = None
+    base: Storage | None = None
+    """An alias keeps alive the storage that it was made from."""
     stale_reason: str | None = None
-    """Once set, every access raises it."""
+    """Once this is set, every access raises an error with this text."""
 
     @classmethod
     def allocate(cls, core: Core, device: int, size: int) -> Storage:
@@ -31,6 +32,10 @@ class Storage:
         core.finalizers.when_dead(storage, lambda: allocator.free(block))
         return storage
 
-    def lend(self) -> Storage:
-        """The same memory with a life of its own, which can end, or go stale, while this one goes on."""
-        return Storage(self.core, self.device, self.address, self.size, self.block, lender=self)
+    def alias(self) -> Storage:
+        """Return another storage over the same memory, which can die or go stale while this one goes on.
+
+        A graph keeps its outputs for every replay. The caller gets aliases, so that the graph tree can tell when
+        the caller has dropped them.
+        """
+        return Storage(self.core, self.device, self.address, self.size, self.block, base=self)

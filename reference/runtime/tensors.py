@@ -1,4 +1,4 @@
-"""Device tensors: any aten operator on one becomes a kernel on the current stream."""
+"""This module turns each aten operator on a device tensor into a kernel on the current stream."""
 
 from __future__ import annotations
 
@@ -24,14 +24,17 @@ _REFUSED_TAGS = (torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view, torc
 
 
 class DeviceTensor(torch.Tensor):
-    """To torch it is a meta tensor, so that nothing but a kernel or a copy can reach its data."""
+    """This is a tensor in device memory.
+
+    To torch it is a meta tensor, so that nothing but a kernel or a copy can reach its data.
+    """
 
     backing: Storage
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: type[DeviceTensor], backing: Storage, like: torch.Tensor) -> DeviceTensor:
-        """A tensor over `backing`, with the shape, strides, offset and type of `like`."""
+        """Make a tensor over `backing`, with the shape, strides, offset and type of `like`."""
         tensor = torch.Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=_META
         )
@@ -54,9 +57,11 @@ class DeviceTensor(torch.Tensor):
             self.backing.core.allocator(self.backing.device).record_stream(self.backing.block, stream)
 
     def kernel_view(self) -> TensorView:
+        """Return what a kernel gets of this tensor: an address and a layout, which keep no memory alive."""
         return TensorView(self.data_ptr(), self.dtype, tuple(self.shape), self.stride())
 
     def as_meta(self) -> torch.Tensor:
+        """Return a plain meta tensor with the same layout, on which torch can work out the shapes of results."""
         whole = torch.empty(self.backing.size // self.dtype.itemsize, dtype=self.dtype, device=_META)
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
@@ -83,7 +88,7 @@ def to_device(core: Core, source: torch.Tensor) -> DeviceTensor:
 
 
 def empty_pinned(core: Core, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """An ordinary CPU tensor, in memory that the device can reach."""
+    """Return an ordinary CPU tensor in pinned memory, which the device can copy while the host goes on."""
     allocator, size = core.pinned_allocator(), math.prod(shape) * dtype.itemsize
     if size == 0:
         return torch.empty(shape, dtype=dtype)
@@ -94,42 +99,53 @@ def empty_pinned(core: Core, shape: Sequence[int], dtype: torch.dtype) -> torch.
 
 
 def _run_operator(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Work out the shapes of the results on the host, allocate them, and issue a kernel that will fill them.
+
+    The call returns before the kernel has run, which is what lets the host run ahead of the device. A view, or an
+    empty tensor, needs no kernel. The kernel computes with torch's CPU operator, so single operators and whole
+    models agree with the CPU.
+
+    Requirements: operator.eager, model.eager
+    """
     # Inside another operator, or in inference mode, torch has not yet broken composite operators up.
     if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result
     # Indexing has a dynamic shape only with a mask, which fails below, on meta tensors.
     if func is not aten.index.Tensor and any(tag in func.tags for tag in _REFUSED_TAGS):
         raise NotImplementedError(f"the reference runtime does not implement {func}")
-    home = _home_of(func, tree_leaves((args, kwargs)))
+    storage = _first_storage(func, tree_leaves((args, kwargs)))
     meta_args, meta_kwargs = tree_map_only(DeviceTensor, DeviceTensor.as_meta, (args, kwargs))
     shapes = func(*meta_args, **meta_kwargs)
     if func.is_view:
-        return tree_map_only(torch.Tensor, lambda meta: DeviceTensor(home, meta), shapes)
+        return tree_map_only(torch.Tensor, lambda meta: DeviceTensor(storage, meta), shapes)
 
     if func._schema.is_mutable:
         result = kwargs.get("out", args[0])
     else:
-        result = tree_map_only(torch.Tensor, lambda meta: empty_like(home.core, meta, home.device), shapes)
+        result = tree_map_only(torch.Tensor, lambda meta: empty_like(storage.core, meta, storage.device), shapes)
     if not func.name().startswith(("aten::empty", "aten::new_empty")):
         kwargs = {name: value for name, value in kwargs.items() if name != "device"}
         views, named_views = tree_map(_kernel_argument, (args, kwargs))
         outputs = [output.kernel_view() for output in tree_leaves(result)]
-        home.core.streams.launch(kernels.operator(func.name(), func, views, named_views, outputs), home.device)
+        storage.core.streams.launch(kernels.operator(func.name(), func, views, named_views, outputs), storage.device)
     return result
 
 
-def _home_of(func: OpOverload, leaves: list[Any]) -> Storage:
-    """The first device tensor's storage, once it is known that all tensors are on its device."""
-    home = next(leaf.backing for leaf in leaves if isinstance(leaf, DeviceTensor))
+def _first_storage(func: OpOverload, leaves: list[Any]) -> Storage:
+    """Return the storage of the first device tensor, after checking that all tensors are on its device.
+
+    A CPU tensor with no dimensions counts as a scalar, and is allowed.
+    """
+    storage = next(leaf.backing for leaf in leaves if isinstance(leaf, DeviceTensor))
     for leaf in leaves:
         if isinstance(leaf, DeviceTensor):
-            leaf.data_ptr()
-            elsewhere = leaf.backing.device != home.device
+            leaf.data_ptr()  # This raises for a stale output of a graph.
+            elsewhere = leaf.backing.device != storage.device
         else:
             elsewhere = isinstance(leaf, torch.Tensor) and leaf.dim() > 0
         if elsewhere:
             raise RuntimeError(f"{func} expected all tensors to be on the same device")
-    return home
+    return storage
 
 
 def _kernel_argument(value: Any) -> Any:
@@ -140,30 +156,47 @@ def _kernel_argument(value: Any) -> Any:
 
 
 def _copy(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+    """Copy a tensor, in order with the current stream of each device that takes part.
+
+    Between two devices, the source's stream does the copy. It first waits for the target's stream, which may still
+    be using the old contents. The target's stream then waits for it, so as not to read too early.
+
+    Requirement: copy.ordered
+    """
     target, source, *rest = args
     non_blocking = rest[0] if rest else kwargs.get("non_blocking", False)
-    torch.empty(source.shape, device=_META).expand(target.shape)
+    torch.empty(source.shape, device=_META).expand(target.shape)  # This raises if the shapes do not broadcast.
     on_device = [each for each in (target, source) if isinstance(each, DeviceTensor)]
     core, device = on_device[-1].backing.core, on_device[-1].backing.device
     if len(on_device) == 1:
         _copy_with_host(core, core.streams.current(device), target, source, non_blocking)
         return target  # type: ignore[no-any-return]
-    # Between devices, the source's stream does the work, fenced on both sides by the target's.
-    doer, other = core.streams.current(device), core.streams.current(target.backing.device)
-    if doer != other:
-        doer.wait_stream(other)
+    source_stream, target_stream = core.streams.current(device), core.streams.current(target.backing.device)
+    if source_stream != target_stream:
+        source_stream.wait_stream(target_stream)
     _launch_copy(core, device, target.kernel_view(), source.kernel_view())
-    if doer != other:
-        other.wait_stream(doer)
+    if source_stream != target_stream:
+        target_stream.wait_stream(source_stream)
     return target  # type: ignore[no-any-return]
 
 
 def _copy_with_host(core: Core, stream: Stream, target: Any, source: Any, non_blocking: bool) -> None:
+    """Copy between the host and a device.
+
+    A non-blocking copy uses pinned memory only when the stream gets to it. By then the program may have freed the
+    buffer, so the stream is recorded on it. Otherwise the next step could get the same buffer, and overwrite the
+    data before it has been sent. A blocking copy first waits for the stream.
+
+    Requirement: field.pinned-reuse
+    """
     memory, uploading = core.host.memory, isinstance(target, DeviceTensor)
     on_device, on_host = (target, source) if uploading else (source, target)
     view, pinned = on_device.kernel_view(), memory.view_of(on_host)
     if non_blocking and pinned is not None:
-        _launch_copy(core, stream.device_index, *((view, pinned) if uploading else (pinned, view)))
+        if uploading:
+            _launch_copy(core, stream.device_index, view, pinned)
+        else:
+            _launch_copy(core, stream.device_index, pinned, view)
         core.pinned_allocator().record_stream(pinned.address, stream)
     elif non_blocking and uploading:
         # Pageable memory is read now, and written to the device in stream order.
@@ -171,7 +204,9 @@ def _copy_with_host(core: Core, stream: Stream, target: Any, source: Any, non_bl
     else:
         stream.synchronize()
         target_view, source_view = (view, pinned) if uploading else (pinned, view)
-        reads, writes = ([each.span] if each else [] for each in (source_view, target_view))
+        # The device model knows no address for pageable memory, so that side is not declared.
+        reads = [source_view.span] if source_view else []
+        writes = [target_view.span] if target_view else []
         core.host.access_now(Task("synchronous copy", reads, writes))
         if uploading:
             memory.tensor(view).copy_(on_host.detach())
@@ -184,6 +219,7 @@ def _launch_copy(core: Core, device: int, target: TensorView, source: TensorView
 
 
 def _convert(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run Tensor.to, which is a blocking copy if it leads to the CPU, and an ordinary operator otherwise."""
     if kwargs.get("device", _META).type != "cpu":
         return _run_operator(func, args, kwargs)
     (source,) = args
@@ -191,11 +227,13 @@ def _convert(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> A
 
 
 def _fill_randomly(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Issue uniform_ or normal_, with the seed and the offset that the device's generator gives."""
     if kwargs.get("generator") is not None:
         raise NotImplementedError("the reference runtime has only the default generator")
     target, *given = args
-    # Mean and deviation, or the two bounds.
-    parameters = [*given, *(0.0, 1.0)[len(given) :]]
+    # The parameters are the mean and the deviation, or the two bounds. Both pairs have the same defaults.
+    defaults = (0.0, 1.0)
+    parameters = [*given, *defaults[len(given) :]]
     core, device = target.backing.core, target.backing.device
     function = random_numbers.normal if func is aten.normal_.default else random_numbers.uniform
     arguments = (target.kernel_view(), *parameters, *core.generator(device).take())

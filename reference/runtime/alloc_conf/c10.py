@@ -1,7 +1,7 @@
-"""The c10 dialect. It counts delimiters without looking at them, so `key,value` is as good as `key:value`.
+"""This is the c10 dialect. It counts delimiters without looking at them, so `key,value` is as good as `key:value`.
 
-The text is gone through three times: for its keys, for PyTorch's values and for torch_npu's. That order
-decides which of two mistakes is reported, and so whether the error is a ValueError or a RuntimeError.
+The text is gone through three times: for its keys, for PyTorch's values and for torch_npu's. That order decides
+which of two mistakes is reported, and so whether the error is a ValueError or a RuntimeError.
 """
 
 from collections.abc import Callable, Iterator, Set
@@ -31,7 +31,7 @@ _NPU_VALUES: dict[str, Callable[[str, str], Any]] = {
     "throw_on_npumalloc_oom": values.flag,
 }
 KEYS = frozenset({*_PYTORCH_KEYS, *_NPU_VALUES, LARGE_SEGMENT, *PINNED_LIMITS})
-"""Those of the newest release."""
+"""These are the keys of the newest release."""
 
 
 class _Tokens:
@@ -44,7 +44,7 @@ class _Tokens:
         return self.all[index]
 
     def entries(self) -> Iterator[tuple[str, int]]:
-        """Each key, and the index of its value."""
+        """Yield each key, with the index of its value."""
         index = 0
         while index < len(self.all):
             yield self[index], index + 2
@@ -57,6 +57,13 @@ class _Tokens:
 
 
 def parse(text: str, settings: AllocatorSettings, allowed: Set[str] | None, known: Set[str]) -> AllocatorSettings:
+    """Return `settings` with the text's entries laid over them. Only the setter passes `allowed`.
+
+    An unknown key is refused, so a misspelt one cannot silently do nothing. Entries are applied from left to right,
+    so the later of two for one key counts.
+
+    Requirements: settings.unknown-key, settings.last-wins
+    """
     tokens = _Tokens(text)
     for key, _ in tokens.entries():
         if key not in known:
@@ -76,15 +83,24 @@ def parse(text: str, settings: AllocatorSettings, allowed: Set[str] | None, know
 
 
 def _with_large_segment(tokens: _Tokens, settings: AllocatorSettings) -> AllocatorSettings:
-    """This key is read first, wherever it stands: it is the lower bound of the split keys."""
+    """Read large_segment_size_mb first, wherever it stands, because it is the lower bound of the split keys."""
     size = settings.large_segment_size_mb
     for index, token in enumerate(tokens.all):
-        if token == LARGE_SEGMENT and (size := values.leading_size(tokens[index + 2])) <= 10:
-            raise ValueError(f"{LARGE_SEGMENT} must be > 10")
+        if token == LARGE_SEGMENT:
+            size = values.leading_size(tokens[index + 2])
+            if size <= 10:
+                raise ValueError(f"{LARGE_SEGMENT} must be > 10")
     return replace(settings, large_segment_size_mb=size, max_non_split_rounding_mb=size)
 
 
 def _pytorch_value(key: str, tokens: _Tokens, at: int, settings: AllocatorSettings) -> Any:
+    """Return the value of a key that PyTorch's own parser reads. A value out of range is a ValueError.
+
+    The split limit may be as low as the size of a large segment, and `128MB` reads as 128. The threshold is a share
+    of the memory that the process may use, and lies strictly between 0 and 1.
+
+    Requirements: settings.booleans, settings.split-limit-range, settings.threshold-range
+    """
     token = tokens[at]
     if key in _PYTORCH_FLAGS:
         if token not in ("True", "False"):
@@ -96,7 +112,7 @@ def _pytorch_value(key: str, tokens: _Tokens, at: int, settings: AllocatorSettin
         if (size := values.leading_size(token)) < settings.large_segment_size_mb:
             raise ValueError(f"{key} too small: it must be at least {settings.large_segment_size_mb}")
         return size
-    if key != _ROUNDUP:
+    if key == "garbage_collection_threshold":
         if not 0 < (threshold := values.leading_real(token)) < 1:
             raise ValueError("garbage_collect_threshold must be between 0 and 1")
         return threshold
@@ -106,11 +122,16 @@ def _pytorch_value(key: str, tokens: _Tokens, at: int, settings: AllocatorSettin
 
 
 def _roundup_entries(tokens: _Tokens, index: int) -> Iterator[tuple[int | None, int]]:
+    """Yield the size in MB and the divisions of each entry of a list. The size is None for `>`."""
     while tokens[index] != "]":
         divisions = values.leading_size(tokens[index + 2])
-        divisions = divisions and _power_of_two(divisions)
-        yield (None if tokens[index] == ">" else _power_of_two(values.leading_size(tokens[index]))), divisions
-        index += 3 if tokens[index + 3] == "]" else 4
+        if divisions != 0:
+            _power_of_two(divisions)
+        size_mb = None if tokens[index] == ">" else _power_of_two(values.leading_size(tokens[index]))
+        yield size_mb, divisions
+        index += 3  # An entry is a size, a colon and the divisions.
+        if tokens[index] != "]":
+            index += 1  # Whatever stands here counts as the comma.
 
 
 def _power_of_two(number: int) -> int:

@@ -1,4 +1,4 @@
-"""The legacy dialect. It checks every delimiter, and every refusal is a RuntimeError."""
+"""This is the legacy dialect. It checks every delimiter, and every refusal is a RuntimeError."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Set
@@ -12,6 +12,10 @@ _ROUNDUP = "roundup_power2_divisions"
 
 
 def _split_limit(key: str, token: str) -> int:
+    """Read max_split_size_mb, which takes only digits and must be above the 20 MB of a large segment.
+
+    Requirement: settings.split-limit-range
+    """
     if (size := values.digits(key, token)) <= 20:
         raise RuntimeError(f"{key} too small: it must be above 20")
     return size
@@ -24,6 +28,10 @@ def _rounding_slack(key: str, token: str) -> int:
 
 
 def _threshold(key: str, token: str) -> float:
+    """Read garbage_collection_threshold, a share of the allowed memory that lies strictly between 0 and 1.
+
+    Requirement: settings.threshold-range
+    """
     if not 0 < (threshold := values.leading_real(token)) < 1:
         raise RuntimeError("garbage_collect_threshold must be between 0 and 1")
     return threshold
@@ -41,6 +49,14 @@ KEYS = frozenset({*_VALUES, _ROUNDUP})
 
 
 def parse(text: str, settings: AllocatorSettings, allowed: Set[str] | None) -> AllocatorSettings:
+    """Return `settings` with the text's entries laid over them. Only the setter passes `allowed`.
+
+    The text is read once from left to right, so the first mistake is the one reported, and the later of two entries
+    for one key counts. A comma is expected after an entry, but no entry after a comma, so the text may end with
+    one.
+
+    Requirements: settings.unknown-key, settings.last-wins, settings.spaces
+    """
     tokens = deque(values.tokenize(text, ignored=" "))
     while tokens:
         key = tokens.popleft()
@@ -80,6 +96,7 @@ def _divisions(token: str) -> int:
 
 
 def _roundup_entries(tokens: deque[str]) -> Iterator[tuple[int | None, int]]:
+    """Yield the size in MB and the divisions of each entry of a list. The size is None for `>`."""
     while tokens:
         if (bound := tokens.popleft()) == "]":
             return

@@ -1,4 +1,4 @@
-"""What the allocators obey, and the rules that both dialects share."""
+"""This module holds the settings that the allocators obey, and the rules that both parsers share."""
 
 import warnings
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ ROUNDUP_SLOTS = 16
 
 @dataclass(frozen=True)
 class AllocatorSettings:
-    """Each field is named and measured as its key is."""
+    """Each field has the name and the unit of its key."""
 
     max_split_size_mb: int | None = None
     max_non_split_rounding_mb: int = 20
@@ -26,7 +26,7 @@ class AllocatorSettings:
     per_process_memory_fraction: float = 1.0
     release_lock_on_npumalloc: bool = False
     throw_on_npumalloc_oom: bool = False
-    """Accepted, but its effect is not modelled."""
+    """This key is accepted, but its effect is not modelled."""
     pinned_use_background_threads: bool = False
     pin_memory_expandable_segments: bool = False
     pinned_mem_register: bool = False
@@ -39,7 +39,14 @@ class AllocatorSettings:
 
 
 def reconcile(settings: AllocatorSettings) -> AllocatorSettings:
-    """Apply the rules between keys, which do not depend on their order."""
+    """Apply the rules between keys.
+
+    The split limit and the threshold both work on whole segments of a fixed size, and torch_npu refuses them beside
+    expandable segments. This is checked after the whole text has been read, so the order of the keys makes no
+    difference.
+
+    Requirement: settings.conflict
+    """
     limited = settings.max_split_size_mb is not None or settings.garbage_collection_threshold
     if settings.expandable_segments and limited:
         raise RuntimeError(
@@ -52,16 +59,21 @@ def reconcile(settings: AllocatorSettings) -> AllocatorSettings:
 
 
 def roundup_table(earlier: tuple[int, ...], entries: Iterable[tuple[int | None, int]]) -> tuple[int, ...]:
-    """`earlier` with a list's (size in MB, divisions) entries laid over it. A size of None is `>`."""
+    """Return `earlier` with a list's entries laid over it. Each entry is a size in MB and a number of divisions.
+
+    The first entry also fills the slots below its own. A size of None stands for `>`, which fills the slots above
+    the entry before it. Slots between two entries stay as they were.
+    """
     table = list(earlier)
     previous: int | None = None
     for size_mb, divisions in entries:
         if size_mb is None:
-            slots = range((previous or 0) + 1, ROUNDUP_SLOTS)
+            first, last = (previous or 0) + 1, ROUNDUP_SLOTS - 1
         else:
-            slots = range(0 if previous is None else _slot(size_mb), _slot(size_mb) + 1)
-            previous = _slot(size_mb)
-        for slot in slots:
+            last = _slot(size_mb)
+            first = 0 if previous is None else last
+            previous = last
+        for slot in range(first, last + 1):
             table[slot] = divisions
     return tuple(table)
 

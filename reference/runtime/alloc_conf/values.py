@@ -1,4 +1,4 @@
-"""Tokens and values, read as torch_npu's C++ reads them."""
+"""This module reads tokens and values as torch_npu's C++ reads them."""
 
 import math
 import re
@@ -18,12 +18,17 @@ _MAX_DIGITS = 20
 
 
 def tokenize(text: str, ignored: str) -> list[str]:
-    """Ignored characters vanish even inside a token."""
+    """Split the text at `,`, `:`, `[` and `]`, which are tokens too.
+
+    The ignored characters are dropped first. So spaces do no harm anywhere, even inside a key or a number.
+
+    Requirement: settings.spaces
+    """
     return re.findall(r"[,:\[\]]|[^,:\[\]]+", text.translate(dict.fromkeys(map(ord, ignored))))
 
 
 def leading_size(token: str) -> int:
-    """Like std::stoull: it stops at the first stray character, and a negative number wraps."""
+    """Read a number as std::stoull does: it stops at the first stray character, and a negative number wraps."""
     match = _INTEGER.match(token)
     if not match or len(match[2]) > _MAX_DIGITS or int(match[2]) >= _SIZE_LIMIT:
         raise RuntimeError("stoull")
@@ -31,7 +36,7 @@ def leading_size(token: str) -> int:
 
 
 def leading_real(token: str) -> float:
-    """Like std::stod, which also stops at the first stray character."""
+    """Read a number as std::stod does: it stops at the first stray character, and refuses overflow and underflow."""
     match = _REAL.match(token)
     if not match:
         raise RuntimeError("stod")
@@ -46,6 +51,7 @@ def leading_real(token: str) -> float:
 
 
 def digits(key: str, token: str) -> int:
+    """Read a token that must be all digits, and must fit a C++ int."""
     if not (token.isascii() and token.isdigit()):
         raise RuntimeError(f"CachingAllocator option {key} is invalid")
     significant = token.lstrip("0") or "0"
@@ -59,12 +65,20 @@ def is_power_of_two(number: int) -> bool:
 
 
 def flag(key: str, token: str) -> bool:
+    """Read a boolean. torch_npu compares the token with Python's two spellings, so `true` and `1` are refused.
+
+    Requirement: settings.booleans
+    """
     if token not in ("True", "False"):
         raise RuntimeError(f"{key} takes a single True/False")
     return token == "True"
 
 
 def segment_size(key: str, token: str) -> int:
+    """Read segment_size_mb, the step by which a large expandable segment grows. Both 20 and 512 are allowed.
+
+    Requirement: settings.segment-size-range
+    """
     if not 20 <= (size := digits(key, token)) <= 512:
         raise RuntimeError(f"{key} must be in [20, 512]")
     return size
@@ -91,4 +105,4 @@ NPU_VALUES = {
     "release_lock_on_npumalloc": flag,
     "segment_size_mb": segment_size,
 }
-"""The keys whose values both dialects read alike."""
+"""Both parsers read the values of these keys alike."""

@@ -1,1 +1,1 @@
-"""The caching allocators for device and pinned memory."""
+"""This package has the caching allocators for device memory and for pinned host memory."""

@@ -1,4 +1,8 @@
-"""The caching allocator of pinned host memory."""
+"""This is the caching allocator of pinned host memory, which the device can copy while the host goes on.
+
+The host writes to such a buffer at once, and not in the order of any stream. So, unlike a device block, a buffer is
+not safe to reuse until every copy that used it has finished.
+"""
 
 import math
 import threading
@@ -18,8 +22,8 @@ def _bytes_or_no_limit(megabytes: int | None) -> float:
     return math.inf if megabytes is None else megabytes * MB
 
 
-class _PowersOfTwo:
-    """A free list for each size, which is a power of two up to the limits. The block freed last is used first."""
+class _PowerOfTwoPool:
+    """This pool keeps a free list for each size. The block that was freed last is used first."""
 
     _RESERVE_STEP = 4096
 
@@ -33,7 +37,16 @@ class _PowersOfTwo:
         self._largest_rounded = min(_bytes_or_no_limit(settings.pinned_max_round_threshold_mb), self._largest_cached)
 
     def take(self, requested: int) -> Block:
-        size = 1 << (requested - 1).bit_length() if requested <= self._largest_rounded else requested
+        """Return a free block, whose size is the request rounded up to a power of two.
+
+        Blocks are never split, so having few sizes is what lets them be reused. Rounding can nearly double a huge
+        buffer, so above the limits the size stays as it is.
+
+        Requirements: pinned.caching, pinned.limits
+        """
+        size = requested
+        if requested <= self._largest_rounded:
+            size = 1 << (requested - 1).bit_length()
         if self._free[size]:
             return self._free[size].pop()
         block = self._from_reserve(size) or Segment(self._memory, None, size).blocks[0]
@@ -41,6 +54,10 @@ class _PowersOfTwo:
         return block
 
     def put(self, block: Block) -> None:
+        """Keep a block for reuse, unless it is above the limit on cached sizes.
+
+        Requirement: pinned.limits
+        """
         if block.size > self._largest_cached:
             self._destroy(block)
         else:
@@ -57,9 +74,17 @@ class _PowersOfTwo:
             self._memory.free(block.address)
 
     def _from_reserve(self, size: int) -> Block | None:
-        """The reserve is handed out from the front, and never taken back."""
+        """Cut a block from the reserve, which was pinned in one piece to save a call of CANN for each block.
+
+        The reserve is handed out from the front, and never taken back.
+
+        Requirement: pinned.limits
+        """
         step = round_up(size, self._RESERVE_STEP)
-        if self._reserve is None or (rest := self._reserve.blocks[-1]).size < step:
+        if self._reserve is None:
+            return None
+        rest = self._reserve.blocks[-1]
+        if rest.size < step:
             return None
         self._reserve.cut(rest, step)
         return Block(self._reserve, rest.address, size, State.FREE)
@@ -69,8 +94,13 @@ class _PowersOfTwo:
         self._statistics.change("allocated_bytes", sign * block.size)
 
 
-class _Expandable:
-    """One growing segment, whose blocks split and merge."""
+class _ExpandablePool:
+    """This pool is one segment that grows by pages of 20 MB, and whose blocks split and merge like the device's.
+
+    It avoids the waste of rounding to a power of two.
+
+    Requirement: pinned.expandable
+    """
 
     _PADDING = 32
     _PAGE = 20 * MB
@@ -103,15 +133,15 @@ class _Expandable:
 class PinnedAllocator:
     def __init__(self, memory: Memory, settings: AllocatorSettings) -> None:
         self._statistics = Statistics(["allocations", "allocated_bytes", "active_requests", "active_bytes"])
-        self._store = (
-            _Expandable(memory, self._statistics)
+        self._pool = (
+            _ExpandablePool(memory, self._statistics)
             if settings.pin_memory_expandable_segments
-            else _PowersOfTwo(memory, self._statistics, settings)
+            else _PowerOfTwoPool(memory, self._statistics, settings)
         )
         self._lock = threading.Condition()
         self._live: set[Block] = set()
         self._events: deque[tuple[Event, Stream, Block]] = deque()
-        self._in_background = settings.pinned_use_background_threads and isinstance(self._store, _PowersOfTwo)
+        self._in_background = settings.pinned_use_background_threads and isinstance(self._pool, _PowerOfTwoPool)
         if self._in_background:
             threading.Thread(target=self._reclaim_forever, name="pinned reclaim", daemon=True).start()
 
@@ -120,55 +150,84 @@ class PinnedAllocator:
             return dict(self._statistics.values)
 
     def allocate(self, requested: int) -> Block:
+        """Return a pinned buffer.
+
+        Nothing tells the host when a copy has finished, so someone has to query the events. Without a background
+        thread that is done here, and until then a finished buffer still counts as active.
+
+        Requirement: pinned.inline-reclaim
+        """
         with self._lock:
             if not self._in_background:
                 self._reclaim()
-            block = self._store.take(requested)
+            block = self._pool.take(requested)
             block.state = State.ALLOCATED
             self._live.add(block)
             self._count_active(block, GAINED)
             return block
 
     def record_stream(self, address: int, stream: Stream) -> None:
-        """A copy to or from `address` is queued on `stream`."""
+        """Note that a copy to or from `address` is queued on `stream`."""
         with self._lock:
             for block in self._live:
                 if block.address <= address < block.address + block.size:
                     block.streams.add(stream)
 
     def free(self, block: Block) -> None:
-        """The events are recorded now, and not at each copy."""
+        """Take a buffer back. One that no copy used can be reused at once.
+
+        Any other is pending until each stream that copied it has passed an event. Otherwise its next owner could
+        overwrite data that has not been sent yet. The events are recorded now, and not at each copy, so one for
+        each stream is enough.
+
+        Requirements: pinned.reuse, pinned.not-reused-while-pending
+        """
         with self._lock:
             self._live.remove(block)
             block.state = State.PENDING
             self._events.extend((stream.record_for_allocator(), stream, block) for stream in block.streams)
             if not block.streams:
-                self._shelve(block)
+                self._return_to_pool(block)
             self._lock.notify()
 
     def empty_cache(self) -> None:
+        """Give CANN back the free buffers. Pending ones stay, like live ones, because a copy may still use them.
+
+        Requirement: pinned.empty-cache
+        """
         with self._lock:
             self._reclaim()
-            self._store.empty()
+            self._pool.empty()
 
     def _reclaim(self) -> None:
-        """All streams share one queue, so an unfinished event holds back the later ones."""
+        """Return to the pool the buffers whose copies have finished.
+
+        The events of all streams are in one queue, so an unfinished event holds back the later ones.
+        """
         while self._events and self._events[0][0].query():
             _, stream, block = self._events.popleft()
             block.streams.remove(stream)
             if not block.streams:
-                self._shelve(block)
+                self._return_to_pool(block)
 
     def _reclaim_forever(self) -> None:
+        """Query the events on a thread of their own, which takes that cost out of each allocation.
+
+        Requirement: pinned.background-reclaim
+        """
         with self._lock:
             while True:
                 self._lock.wait(_POLL_SECONDS if self._events else None)
                 self._reclaim()
 
-    def _shelve(self, block: Block) -> None:
+    def _return_to_pool(self, block: Block) -> None:
         self._count_active(block, LOST)
-        self._store.put(block)
+        self._pool.put(block)
 
     def _count_active(self, block: Block, sign: int) -> None:
+        """Count a buffer as active from its allocation until it can be reused, so also while it is pending.
+
+        Requirement: pinned.statistics
+        """
         self._statistics.change("active_requests", sign)
         self._statistics.change("active_bytes", sign * block.size)

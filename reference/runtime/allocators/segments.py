@@ -1,4 +1,4 @@
-"""Segments of memory, and the blocks into which they are cut."""
+"""A segment is memory that came from CANN in one piece, and blocks are the parts into which it is cut."""
 
 from __future__ import annotations
 
@@ -15,8 +15,11 @@ MIN_BLOCK = 512
 
 
 class State(Enum):
+    """The values are the names that memory_snapshot() uses."""
+
     ALLOCATED = "active_allocated"
     PENDING = "active_pending_free"
+    """The block has been freed, but another stream may still be using it."""
     FREE = "inactive"
     UNMAPPED = "unmapped"
 
@@ -29,13 +32,20 @@ class Block:
     state: State
     requested: int = 0
     streams: set[Stream] = field(default_factory=set)
-    """Those that have used it, and must finish before it is used again."""
+    """These streams have used the block, and must finish before it is used again."""
     age: int = 0
-    """How many searches have passed it over."""
+    """This counts the searches that have passed the block over. Garbage collection takes the oldest first."""
 
 
 class Segment:
-    """One allocation from CANN. With a page size, it is a range of addresses that is mapped as needed."""
+    """A segment is one allocation from CANN, which its blocks cover in order, with no gap and no overlap.
+
+    With a page size it is *expandable*: a large range of addresses, of which only the pages in use are mapped.
+    Fixed segments leave unusable slivers at their ends when sizes vary from step to step. In one segment that
+    grows, the blocks lie side by side.
+
+    Requirement: allocator.statistics
+    """
 
     def __init__(
         self, memory: Memory, card: int | None, size: int, page: int | None = None, small: bool = False
@@ -60,7 +70,12 @@ class Segment:
         return rest
 
     def release(self, block: Block, state: State = State.FREE) -> Block:
-        """Put the block in `state`, merged with neighbours that are in it too."""
+        """Put the block in `state`, merge it with neighbours that are in that state too, and return the result.
+
+        Without merging, a segment would end up in pieces too small for a request that the whole could serve.
+
+        Requirement: allocator.reuse
+        """
         block.state = state
         index = self.blocks.index(block)
         if index + 1 < len(self.blocks) and self.blocks[index + 1].state is state:
@@ -71,11 +86,19 @@ class Segment:
         return block
 
     def grow(self, size: int) -> tuple[Block, int] | None:
-        """Map pages, as low as can be, until a free block holds `size`. Gives that block, and the bytes mapped."""
+        """Map pages until a free block holds `size`, and return that block with the bytes mapped.
+
+        The lowest hole that will do is filled first, which helps the parts of the segment to merge again. No live
+        block moves. If no hole will do, return None.
+
+        Requirement: allocator.expandable
+        """
         assert self.page is not None
         for hole in self._in_state(State.UNMAPPED):
             index = self.blocks.index(hole)
-            index -= index > 0 and self.blocks[index - 1].state is State.FREE
+            # A free block just before the hole becomes part of the new one, so fewer pages are needed.
+            if index > 0 and self.blocks[index - 1].state is State.FREE:
+                index -= 1
             run = list(takewhile(lambda each: each.state in (State.FREE, State.UNMAPPED), self.blocks[index:]))
             if sum(each.size for each in run) >= size:
                 end = self.address + round_up(run[0].address + size - self.address, self.page)
@@ -83,15 +106,21 @@ class Segment:
         return None
 
     def shrink(self) -> int:
-        """Unmap every page that lies wholly in a free block. Gives the bytes unmapped."""
+        """Unmap every page that lies wholly in a free block, and return the bytes unmapped.
+
+        A page that holds any part of a live block stays, or that block would lose its contents.
+
+        Requirement: allocator.expandable
+        """
         assert self.page is not None
         unmapped = 0
         for block in self._in_state(State.FREE):
-            lead = -(block.address - self.address) % self.page
-            if block.size < lead + self.page:
+            offset = block.address - self.address
+            before_first_page = round_up(offset, self.page) - offset
+            if block.size < before_first_page + self.page:
                 continue
-            size = (block.size - lead) // self.page * self.page
-            pages = self.cut(block, lead) if lead else block
+            size = (block.size - before_first_page) // self.page * self.page
+            pages = self.cut(block, before_first_page) if before_first_page else block
             if pages.size > size:
                 self.cut(pages, size)
             self.memory.discard(Span(pages.address, size))
@@ -104,6 +133,7 @@ class Segment:
         return [block for block in self.blocks if block.state is state]
 
     def _map(self, holes: list[Block], end: int) -> tuple[Block, int]:
+        """Map the holes up to the address `end`. Return the free block that results, and the bytes mapped."""
         sizes = [(hole, min(hole.size, end - hole.address)) for hole in holes if hole.address < end]
         mapped = sum(size for _, size in sizes)
         self.memory.charge(self.card, mapped)
@@ -120,19 +150,25 @@ def free_blocks(segments: Iterable[Segment]) -> Iterator[Block]:
 
 
 def best_fit(segments: Iterable[Segment], size: int) -> Block | None:
-    """The smallest free block that is large enough, and of those the lowest.
+    """Return the smallest free block that is large enough, and of equal ones the lowest.
 
-    A block that could grow counts as large, so that it is kept for last.
+    That leaves the large blocks for the large requests. A block that could grow counts as large, so that it is kept
+    for last.
+
+    Requirement: allocator.reuse
     """
     fitting = sorted(
         (block for block in free_blocks(segments) if block.size >= size),
         key=lambda block: (block.size, block.address),
     )
-    while len(fitting) > 1 and _room(fitting[1]) < _room(fitting[0]):
+    while len(fitting) > 1 and _expandable_size(fitting[1]) < _expandable_size(fitting[0]):
         del fitting[0]
     return fitting[0] if fitting else None
 
 
-def _room(block: Block) -> int:
+def _expandable_size(block: Block) -> int:
+    """Return the size that the block could reach if the hole after it were mapped."""
     following = dict(pairwise(block.segment.blocks)).get(block)
-    return block.size + following.size if following and following.state is State.UNMAPPED else block.size
+    if following is not None and following.state is State.UNMAPPED:
+        return block.size + following.size
+    return block.size

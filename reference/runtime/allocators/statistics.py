@@ -1,4 +1,4 @@
-"""What the allocators tell a user: counters as memory_stats() names them, and the snapshot."""
+"""This module keeps what the allocators tell a user: the counters of memory_stats(), and the snapshot."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,6 +12,8 @@ GAINED, LOST = +1, -1
 
 
 class Statistics:
+    """Each counter has its current value, its peak, and the totals by which it has risen and fallen."""
+
     def __init__(self, names: Iterable[str]) -> None:
         parts = ("current", "peak", "allocated", "freed")
         self.values = Counter({f"{name}.{part}": 0 for name in names for part in parts})
@@ -24,6 +26,15 @@ class Statistics:
 
 
 class DeviceStatistics(Statistics):
+    """These are the counters of one device, for its small pool, its large pool, and both together.
+
+    A block is *allocated* while a tensor holds it, and *active* until it can be used again, which is later if
+    another stream was recorded on it. *Reserved* bytes are all that CANN has given, cached blocks included. Each
+    change of a block's state is counted as it happens, so the counters add up to the snapshot.
+
+    Requirement: allocator.statistics
+    """
+
     def __init__(self) -> None:
         by_pool = [f"{name}.{pool}" for name in _DEVICE_COUNTERS for pool in ("all", "small_pool", "large_pool")]
         super().__init__([*by_pool, "oversize_allocations", "oversize_segments"])
@@ -56,6 +67,7 @@ class DeviceStatistics(Statistics):
 
 
 def snapshot(segment: Segment) -> dict[str, Any]:
+    """Describe a segment as memory_snapshot() does. Addresses that are not mapped are left out."""
     mapped = [block for block in segment.blocks if block.state is not State.UNMAPPED]
     blocks = [{"address": block.address, "size": block.size, "state": block.state.value} for block in mapped]
     return {"is_expandable": segment.page is not None, "blocks": blocks}

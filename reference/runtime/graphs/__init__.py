@@ -1,1 +1,1 @@
-"""Captured graphs, their updates, and the tree that decides when to capture and when to replay."""
+"""This package has captured graphs, their updates, and the tree that decides when to capture and when to replay."""

@@ -1,4 +1,4 @@
-"""One replay with its update: which goes first, and the fence after both."""
+"""This module issues one replay with its update: it decides which goes first, and puts a fence after both."""
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
@@ -15,10 +15,15 @@ class Order(Enum):
 
 
 def decide(auto_dispatch: bool, has_updates: bool, launch_blocking: bool) -> Order:
-    """Deferring lets the device start on the graph while the host is still issuing the update.
+    """Return whether the update is issued before its replay, after it, or not at all.
 
-    Under launch blocking, replay() waits for its stream, and so for an update that the same thread
-    would issue only afterwards.
+    Deferring lets the device start on the graph while the host is still issuing the update. It is safe because each
+    updatable operator waits for its flag.
+
+    Under launch blocking, replay() waits for its stream, and so for an update that the same thread would issue only
+    afterwards. There the update must go first.
+
+    Requirements: update.order, update.blocking-order
     """
     if not has_updates:
         return Order.NO_UPDATE
@@ -26,6 +31,14 @@ def decide(auto_dispatch: bool, has_updates: bool, launch_blocking: bool) -> Ord
 
 
 def replay_with_update(graph: NPUGraph, updates: Sequence[Mapping[str, Any]], copy_inputs: Callable[[], None]) -> None:
+    """Copy the inputs in, replay the graph and update it, in the order that `decide` gives and the log tells.
+
+    Each replay uses up one update, so there is exactly one for each call. A graph with no plan has no flags, and
+    needs neither an update nor a fence. If a deferred update raises, its replay is already waiting, and an empty
+    update releases it with the old values.
+
+    Requirements: tree.one-update-per-replay, update.none-without-plan, update.after-an-error, update.logs
+    """
     order = decide(graph.auto_dispatch_capture, bool(updates), graph.core.streams.options.launch_blocking)
     if order is not Order.NO_UPDATE:
         log.debug("NPUGRAPH-TREE ACLGraph %s", order.value)
@@ -49,7 +62,10 @@ def replay_with_update(graph: NPUGraph, updates: Sequence[Mapping[str, Any]], co
 def fence(graph: NPUGraph) -> None:
     """Hold the next update until this replay is done.
 
-    Otherwise it can overtake the replay, which then sees the next call's lengths. Or it sets a flag that
-    is still set, two updates count as one, and the next replay waits for ever.
+    Otherwise it can overtake the replay, which then sees the next call's lengths. Or it sets a flag that is still
+    set, two updates count as one, and the next replay waits for ever. Only the update stream waits, so the host can
+    still run any number of calls ahead.
+
+    Requirements: update.fence, field.host-runs-ahead
     """
     graph.update_stream.wait_stream(graph.core.streams.current())

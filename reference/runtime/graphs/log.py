@@ -1,4 +1,4 @@
-"""torch_npu's graph logger. Sharing its name makes TORCH_LOGS and torch._logging.set_logs work here too."""
+"""This is torch_npu's graph logger. Sharing its name makes TORCH_LOGS and torch._logging.set_logs work here too."""
 
 import logging
 import os

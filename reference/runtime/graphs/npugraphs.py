@@ -1,4 +1,4 @@
-"""torch.compile's npugraphs backend: a function's forward and backward passes, each through the tree."""
+"""This is torch.compile's npugraphs backend, which sends the forward and the backward pass through the graph tree."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,13 @@ TensorFunction = Callable[..., torch.Tensor]
 
 
 def compile_function(forest: Forest, function: TensorFunction) -> TensorFunction:
-    """`function` returns one tensor. It takes tensors, and for inference also ints."""
+    """Compile a function that returns one tensor. It takes tensors, and for inference also ints.
+
+    A graph keeps the sizes of its capture, so each shape gets a variant of its own, even with dynamic shapes. Ints
+    reach the tree as plain ints, and so become part of its key.
+
+    Requirement: tree.dynamic-shapes
+    """
     variants: dict[str, TensorFunction] = {}
 
     def call(*args: Any) -> torch.Tensor:
@@ -31,7 +37,7 @@ def compile_function(forest: Forest, function: TensorFunction) -> TensorFunction
     return call
 
 
-class _CpuWatch(TorchDispatchMode):
+class _CpuDetector(TorchDispatchMode):
     saw_cpu = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,16 +46,29 @@ class _CpuWatch(TorchDispatchMode):
 
 
 def _computes_on_cpu(function: Callable[..., Any], shapes: Sequence[Any]) -> bool:
-    """A replay would not repeat that."""
-    watch = _CpuWatch()  # type: ignore[no-untyped-call]
-    with watch:
+    """Return whether any operator of the function has a CPU tensor.
+
+    A capture stores only the device's work. The CPU's part would run once, and every replay would use that first
+    result, so such a function gets no graph.
+
+    Requirement: tree.cpu-nodes
+    """
+    detector = _CpuDetector()  # type: ignore[no-untyped-call]
+    with detector:
         function(*shapes)
-    if watch.saw_cpu:
+    if detector.saw_cpu:
         log.info("NPUGraph: skipped, as it has a CPU node")
-    return watch.saw_cpu
+    return detector.saw_cpu
 
 
 def _variant(forest: Forest, function: TensorFunction, args: Sequence[Any], training: bool) -> TensorFunction:
+    """Return the function for one set of shapes, as one graph for inference or as two for training.
+
+    The tree must be told which it is. After a forward pass it keeps the path open for the backward one. If it took
+    inference for a forward pass, a caller who keeps the last output would never get past warm-up.
+
+    Requirements: tree.training, tree.inference
+    """
     shapes = tree_map_only(DeviceTensor, DeviceTensor.as_meta, args)
     if _computes_on_cpu(function, shapes):
         return function
@@ -58,7 +77,7 @@ def _variant(forest: Forest, function: TensorFunction, args: Sequence[Any], trai
         return lambda *inputs: inference(list(inputs))[0]
 
     def gradients(gradient: torch.Tensor, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        """It computes the forward pass again, so only the inputs are saved."""
+        """Return the gradients of the inputs. The forward pass is computed again, so only the inputs are saved."""
         leaves = [each.detach().requires_grad_() for each in inputs]
         with torch.enable_grad():
             return torch.autograd.grad(function(*leaves), leaves, gradient)
@@ -82,6 +101,8 @@ def _variant(forest: Forest, function: TensorFunction, args: Sequence[Any], trai
 
 
 def _boxed(function: Callable[..., Sequence[Any]]) -> Model:
+    """Adapt a function to inductor's calling convention: it takes one list, and empties it so the inputs can die."""
+
     def model(inputs: list[Any]) -> Sequence[Any]:
         arguments = inputs.copy()
         inputs.clear()
