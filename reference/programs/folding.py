@@ -98,9 +98,9 @@ def fold(graph: Graph, marks: Mapping[int, Hashable] | None = None) -> Folded:
             tensors |= counterparts
             read_next = blocks[index + 1].inputs if index + 1 < len(blocks) else graph.outputs
             bypass = _bypass(graph, block, sources, read_next)
-            replacements |= counterparts | {
-                name: replacements.get(earlier, earlier) for name, earlier in bypass.items()
-            }
+            # The block before may have been dropped too, and then its own replacement is the one to read.
+            bypass = {name: replacements.get(earlier, earlier) for name, earlier in bypass.items()}
+            replacements |= counterparts | bypass
         nodes |= {name: node.name for name, node in zip(names, templates[kind].nodes, strict=True)}
 
     # Step 3: build a graph of the blocks that were kept.

@@ -57,5 +57,5 @@ def test_compile_keeps_shapes_and_bare_ints_apart(npu):
 
 
 def test_compile_refuses_a_length_that_is_also_an_operand(npu):
-    with pytest.raises((TypeError, RuntimeError)):
+    with pytest.raises(TypeError, match=r"unsupported operand type.*_Length"):
         npu.compile(lambda x, lengths: x * lengths[0])(npu.empty([1]), [3])

@@ -20,7 +20,7 @@ from .log import log
 Model = Callable[[list[Any]], Sequence[Any]]
 """A model takes its tensors and ints in one list, which it empties."""
 
-# These are upstream's names for the reasons why a recording does not match, as the log shows them.
+# The log gives these as the reasons why a recording does not match. They follow torch_npu's names.
 MOVED_STATIC_INPUT = "StaticInputIdx"
 MOVED_OUTPUT = "CudagraphManagedIdx"
 MOVED_INPUTS = (MOVED_STATIC_INPUT, MOVED_OUTPUT)

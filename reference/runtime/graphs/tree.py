@@ -170,8 +170,8 @@ class GraphTree:
         # Step 2: choose what to do at this place in the tree.
         choice = self._choose(function, inputs)
 
-        # Step 3: before recording under a replayed path, see if that path is over, and if so choose again among
-        # the roots. This is left so late to spare a call that can replay the look at every output.
+        # Step 3: before recording under a replayed path, end that path if it is over, and choose again among the
+        # roots. This check looks at every output, so it is not made for a call that can replay.
         if choice is Action.RECORD and self._state is State.EXECUTION and self._end_path_if_over():
             choice = self._choose(function, inputs)
 
