@@ -63,6 +63,10 @@ def _exported(model: torch.nn.Module, args: Any, kwargs: Any, batch: int) -> tor
             shapes[each] = {0: torch.export.Dim.AUTO}
     decompositions = torch.export.default_decompositions()
     del decompositions[torch.ops.aten.scaled_dot_product_attention.default]
+    # transformers defines an operator of its own for the types that aten's does not take.
+    for namespace, name in (("aten", "_grouped_mm"), ("transformers", "grouped_mm_fallback")):
+        if grouped := getattr(getattr(torch.ops, namespace), name, None):
+            decompositions[grouped.default] = _grouped_product
     try:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # About torch's own use of its pytrees.
@@ -74,6 +78,22 @@ def _exported(model: torch.nn.Module, args: Any, kwargs: Any, batch: int) -> tor
         cause = str(error).strip().partition("\n")[0]
         raise ModelError(f"torch.export cannot trace the model: {type(error).__name__}: {cause}") from error
     return program
+
+
+def _grouped_product(
+    rows: torch.Tensor, weights: torch.Tensor, offs: torch.Tensor | None = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    """Multiply each group of rows by its expert's weights. The groups end at `offs`, and later rows give zeros.
+
+    Every expert gets every row, and each row then picks its own product. That wastes work, but no size depends on
+    the routing, and so a graph can capture it.
+    """
+    if offs is None or bias is not None or (rows.dim(), weights.dim()) != (2, 3):
+        return NotImplemented
+    experts = (torch.arange(rows.shape[0])[:, None] >= offs).sum(1)
+    picks = experts.clamp_max(weights.shape[0] - 1)[None, :, None].expand(1, -1, weights.shape[2])
+    products = torch.bmm(rows.expand(weights.shape[0], -1, -1), weights).gather(0, picks)[0]
+    return products.where(experts[:, None] < weights.shape[0], 0).to(out_dtype or rows.dtype)
 
 
 class _Reader:

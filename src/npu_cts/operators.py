@@ -29,7 +29,7 @@ def operator(
     `parameters` are those of its GetWorkspaceSize function but for the last two, such as
     "tensor self, f64 scale, out tensor out". The function gets the inputs, and returns the outputs.
     """
-    if not re.fullmatch(r"aclnn\w+", name, re.ASCII) or name.endswith("GetWorkspaceSize"):
+    if not re.fullmatch(r"acl\w+", name, re.ASCII) or name.endswith("GetWorkspaceSize"):
         raise ValueError(f"{name!r} is not the name of an aclnn operator, such as aclnnAdd")
     if unknown := set((types or "").split()) - {each for each, _ in ACL_DTYPES.values()}:
         raise ValueError(f"{name} has types that the emulator does not know: {', '.join(sorted(unknown))}")

@@ -9,6 +9,7 @@ import struct
 import traceback
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch.utils._pytree import tree_leaves
 
@@ -27,7 +28,10 @@ from ..operators.kernels import Arguments, arguments_of, guarded, kernel_for, ou
 from ..operators.registry import STAND_INS, Operator
 from ..operators.element_types import check_types
 from ..wire import Payload
+from .devices import capability
 
+_PLACE = struct.Struct("QQQ")
+"""Where a launch runs: its stream, and the address and size of its workspace."""
 _KEPT_KERNELS = 4096
 _WORKSPACE_STEP = 512
 _COMMUNICATOR_PREFIX = "communicator_"
@@ -43,6 +47,7 @@ Then give the module to `npu-cts emulate --plugin` or `pytest --npu-plugin`. See
 _LEGACY = """CANN's legacy interface (aclop) is not emulated, and torch_npu runs this operator through it. \
 The emulator lacks it, which says nothing about your program. torch_npu does so for an operator that has no aclnn \
 form, for most operators on a tensor in an internal format, and for all with jit_compile=True."""
+_core_limits: WeakKeyDictionary[Stream, dict[int, int]] = WeakKeyDictionary()
 
 
 def _decoded(caller: Caller, call: bytes) -> tuple[Operator, Arguments]:
@@ -88,10 +93,6 @@ def launch_batch(caller: Caller, batch: Payload) -> bool:
                 _fail(caller, stream, str(Payload(call).text()), error)
             is_full = is_full or machine.is_full(stream)
     return is_full and not may_block
-
-
-_PLACE = struct.Struct("QQQ")
-"""Where a launch runs: its stream, and the address and size of its workspace."""
 
 
 def _launch_anew(caller: Caller, stream: Stream, call: bytes, workspace: Span, may_block: bool) -> None:
@@ -155,6 +156,23 @@ def launch_legacy_operator(caller: Caller, operator: str, source: int, target: i
         caller.host.launch(stream, kernels.copy(target, Span(source, size)))
     else:
         _fail(caller, stream, operator, DeviceError(Code.NOT_MODELLED, _LEGACY))
+
+
+@serves("aclrtGetStreamResLimit")
+def core_limit(caller: Caller, stream: Stream, resource: int) -> int:
+    return _core_limits.get(stream, {}).get(resource) or capability(caller, resource)
+
+
+@serves("aclrtSetStreamResLimit")
+def set_core_limit(caller: Caller, stream: Stream, resource: int, cores: int) -> None:
+    most = capability(caller, resource)
+    require(0 < cores <= most, f"a stream can have from 1 to {most} such cores")
+    _core_limits.setdefault(stream, {})[resource] = cores
+
+
+@serves("aclrtResetStreamResLimit")
+def reset_core_limits(caller: Caller, stream: Stream) -> None:
+    _core_limits.pop(stream, None)
 
 
 @serves("HcclGetCommName")

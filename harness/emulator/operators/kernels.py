@@ -4,6 +4,7 @@ import functools
 import inspect
 import pkgutil
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ from .registry import Operator, Role
 Arguments = dict[str, Any]
 # These come of a function that does not fit its declaration, or that the CPU cannot run. No program is to blame.
 _OUR_ERRORS = (NotImplementedError, TypeError, AttributeError, NameError, KeyError)
+# A card prints nothing for such things as the variance of one element, and nor should its kernels here.
+warnings.filterwarnings("ignore", module=re.escape(__package__))
 
 
 class _Plan(NamedTuple):

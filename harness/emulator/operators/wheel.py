@@ -8,9 +8,9 @@ import os
 import re
 from pathlib import Path
 
-from ...support.cache import cache_folder
+from ...support.folders import cache_folder
 
-_NAME = re.compile(rb"(aclnn\w+)GetWorkspaceSize\0")
+_NAME = re.compile(rb"(acl\w+)GetWorkspaceSize\0")
 
 LEFT_OUT = frozenset(
     """
@@ -18,7 +18,8 @@ LEFT_OUT = frozenset(
     aclnnDynamicQuantV4 aclnnFlashAttentionScoreGradV3 aclnnFlashAttentionScoreV3
     aclnnFlashAttentionUnpaddingScoreGradV4 aclnnFlashAttentionUnpaddingScoreGradV5 aclnnFlashAttentionVarLenScoreV4
     aclnnFlashAttentionVarLenScoreV5 aclnnKvRmsNormRopeCacheV2 aclnnMatmulAllReduceV3 aclnnMoeFinalizeRoutingV4
-    aclnnRopeWithSinCosCacheV2 aclnnRotaryPositionEmbeddingV2 aclnnTransformBiasRescaleQkv
+    aclnnRotaryPositionEmbeddingV2 aclnnTransformBiasRescaleQkv
+    aclnnTopkV2
     """.split()
 )
 """The libraries do not export these at all. torch_npu looks for each, and does without it by ones that are emulated.

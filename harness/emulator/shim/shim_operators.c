@@ -139,9 +139,35 @@ int aclGetViewShape(const struct descriptor *tensor, int64_t **shape, uint64_t *
     return npu_cts_result_shape(tensor, (uintptr_t)*shape, (uintptr_t)rank);
 }
 
+/* ---- The NZ format, whose tiles have 16 rows of 32 bytes. Its storage has their size, and the plain order. ---- */
+
+enum { FORMAT_ND = 2, FORMAT_NZ = 29, NZ_ROWS = 16, NZ_ROW_BYTES = 32 };
+
+int aclnnNpuFormatCastCalculateSizeAndFormat(const struct descriptor *tensor, int format, int dtype, int64_t **shape,
+                                             uint64_t *rank, int *actual_format) {
+    const int64_t *head = (const int64_t *)tensor->content.bytes, *sizes = head + 4;
+    size_t count = (tensor->content.size / sizeof *head - 4) / 2, bytes = scalar_bytes(dtype);
+    if (format != FORMAT_ND && (format != FORMAT_NZ || count < 2 || bytes == 0))
+        return prepare_missing("aclnnNpuFormatCastCalculateSizeAndFormat");
+    int64_t *stored = *shape = malloc((count + 2) * sizeof *stored); /* The caller frees it. */
+    if (!stored) abort();
+    memcpy(stored, sizes, count * sizeof *stored);
+    *rank = count;
+    *actual_format = format;
+    if (format == FORMAT_NZ) {
+        int64_t columns = NZ_ROW_BYTES / bytes;
+        stored[count - 2] = (sizes[count - 1] + columns - 1) / columns;
+        stored[count - 1] = (sizes[count - 2] + NZ_ROWS - 1) / NZ_ROWS;
+        stored[count] = NZ_ROWS;
+        stored[count + 1] = columns;
+        *rank += 2;
+    }
+    return 0;
+}
+
 /* ---- The legacy interface, of which only the cast to and from the NZ format is emulated ---- */
 
-enum { FORMAT_NZ = 29, OPTION_JIT_COMPILE = 10 };
+enum { OPTION_JIT_COMPILE = 10 };
 
 /* Of the operator that this thread is describing. */
 static __thread int legacy_tensors, legacy_tensors_in_nz;
@@ -187,6 +213,18 @@ int aclopCompileAndExecute(const char *name, int input_count, uint64_t **inputs,
 }
 
 extern __typeof__(aclopCompileAndExecute) aclopCompileAndExecuteV2 __attribute__((alias("aclopCompileAndExecute")));
+
+/* ---- The profiler ---- */
+
+void *aclprofCreateConfig(void) {
+    static char configuration;
+    return &configuration;
+}
+
+int aclprofStart(void) {
+    fputs("npu-cts emulator: the profile will hold no timings of the device, as no card runs\n", stderr);
+    return 0;
+}
 
 /* ---- Stand-ins for torch.library operators, which Python must register ---- */
 

@@ -8,21 +8,16 @@ import torch
 from torch import Tensor
 
 from ..errors import Code, require
+from . import random_numbers
 from .attention import Sparse, outside_window
-from .random_numbers import kept_by
 
 _STATISTIC_COPIES = 8
 _LAYOUTS = ("BNSD", "BSND", "BSH", "SBH", "TND")
 
 
-def check_options(layout: str, sparse_mode: int, keep: float, has_dropout_mask: bool) -> None:
+def check_options(layout: str, sparse_mode: int) -> None:
     require(layout.upper() in _LAYOUTS, f"{layout} is not a layout of flash attention", Code.OPERATOR_ARGUMENT)
-    unmodelled = {
-        f"sparse mode {sparse_mode}": sparse_mode not in set(Sparse),
-        "dropout that it draws itself": keep != 1 and not has_dropout_mask,
-    }
-    for name, is_used in unmodelled.items():
-        require(not is_used, f"flash attention with {name} is not emulated", Code.NOT_MODELLED)
+    require(sparse_mode in set(Sparse), f"flash attention with sparse mode {sparse_mode} is not emulated", Code.NOT_MODELLED)
 
 
 def flash_attention(
@@ -35,6 +30,8 @@ def flash_attention(
     dropout_mask: Tensor | None,
     query_lengths: Sequence[int] | None = None,
     kv_lengths: Sequence[int] | None = None,
+    seed: int = 0,
+    offset: int = 0,
     **options: Any,
 ) -> Sequence[Tensor]:
     """Return each row's largest score, the sum of its weights, and the result. A row that sees nothing gives zeros."""
@@ -44,6 +41,9 @@ def flash_attention(
     q, k, v = (
         _as_bnsd(each.float(), layout, count) for each, count in ((query, heads), (key, kv_heads), (value, kv_heads))
     )
+    if dropout_mask is None and options["keep"] != 1:
+        bits = torch.empty(q.shape[:-1].numel() * k.shape[2] // 8 + 1, device="meta")
+        dropout_mask = random_numbers.dropout_mask(1 - options["keep"], seed, offset, like=bits)
     if layout != "TND":
         *statistics, result = _attend(q, k, v, dropout_mask, 0, **options)
         result = result if layout == "BNSD" else result.transpose(1, 2)
@@ -109,6 +109,6 @@ def _attend(
     weights = (scores - largest).exp()
     total = weights.sum(-1, keepdim=True)
     if dropout_mask is not None and keep != 1:
-        weights = weights * kept_by(dropout_mask, drawn + weights.numel())[drawn:].view(weights.shape) / keep
+        weights = weights * random_numbers.kept_by(dropout_mask, drawn + weights.numel())[drawn:].view(weights.shape) / keep
     statistics = (*total.shape[:-1], _STATISTIC_COPIES)
     return largest.expand(statistics), total.expand(statistics), weights @ value / total.clamp_min(1)

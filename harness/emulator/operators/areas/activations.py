@@ -10,7 +10,7 @@ _FAST_GELU_SLOPE = 1.702
 
 declare(
     """
-    aclnnRelu aclnnInplaceRelu aclnnSigmoid aclnnInplaceSigmoid aclnnSilu aclnnMish aclnnInplaceMish aclnnLogSigmoid
+    aclnnRelu aclnnInplaceRelu aclnnSigmoid aclnnInplaceSigmoid aclnnSilu aclnnMish aclnnInplaceMish
     aclnnHardsigmoid aclnnInplaceHardsigmoid aclnnHardswish aclnnInplaceHardswish
     """,
     _ON_ONE,
@@ -29,7 +29,6 @@ declare("aclnnGlu", "tensor self, i64 dim, out tensor out")
 declare(
     """
     aclnnTanhBackward aclnnSigmoidBackward aclnnSiluBackward aclnnMishBackward aclnnHardsigmoidBackward
-    aclnnHardswishBackward
     """,
     _BACKWARD,
 )

@@ -50,7 +50,6 @@ def _fused_inference(name: str, more_tensors: str, more_modes: str = "") -> None
 
 _V3 = "tensor query_rope, tensor key_rope, tensor key_rope_antiquant_scale == None"
 _V4 = f"{_V3}, {_unused('tensor', 'dequant_scale_query learnable_sink')}"
-_fused_inference("aclnnFusedInferAttentionScoreV2", "")
 _fused_inference("aclnnFusedInferAttentionScoreV3", _V3)
 _fused_inference("aclnnFusedInferAttentionScoreV4", _V4, "i64 query_quant_mode == 0")
 _fused_inference(
@@ -87,7 +86,7 @@ def merge_parts(lses: Sequence[Tensor], parts: Sequence[Tensor]) -> tuple[Tensor
 def _training_rules(given: SimpleNamespace) -> None:
     from npu_cts.reference.device.kernels.flash_attention import check_options
 
-    check_options(given.layout, given.sparse_mode, given.keep, given.dropout_mask is not None)
+    check_options(given.layout, given.sparse_mode)
 
 
 def _training(name: str, parameters: str, function: str) -> None:
@@ -111,7 +110,7 @@ _training("aclnnFlashAttentionVarLenScore", f"{_INPUTS}, {_MASKS}, {_LENGTHS}, {
 _training(
     "aclnnFlashAttentionScoreV4",
     f"""{_INPUTS}, {_MASKS}, {_unused("tensor", "query_rope key_rope query_scale key_scale value_scale sink")},
-    {_LENGTHS}, {_STARTS}, {_MODES}, i64 _out_dtype, i64 _pse_type, str _softmax_layout, i64 _seed, i64 _offset,
+    {_LENGTHS}, {_STARTS}, {_MODES}, i64 _out_dtype, i64 _pse_type, str _softmax_layout, i64 seed, i64 offset,
     {_RESULTS}""",
     _FORWARD,
 )
@@ -130,7 +129,7 @@ _training(
     f"""{_INPUTS}, tensor grad, {_MASKS}, {_SAVED},
     {_unused("tensor", "sink query_rope key_rope query_scale key_scale value_scale grad_scale out_scale")},
     {_LENGTHS}, {_STARTS}, f64 scale, f64 keep, i64 pre_tokens, i64 next_tokens, i64 heads, str layout,
-    str _softmax_layout, i64 _inner_precise, i64 sparse_mode, i64 _pse_type, i64 _seed, i64 _offset, i64 _out_dtype,
+    str _softmax_layout, i64 _inner_precise, i64 sparse_mode, i64 _pse_type, i64 seed, i64 offset, i64 _out_dtype,
     {_GRADIENTS}, tensor _query_rope_grad, tensor _key_rope_grad, tensor _pse_grad, tensor _sink_grad""",
     _BACKWARD,
 )

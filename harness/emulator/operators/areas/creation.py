@@ -14,6 +14,7 @@ declare("aclnnComplex aclnnPolar", "tensor first, tensor second, out tensor out"
 
 
 @operator("aclnnInplaceCopy", "out tensor self, tensor source")
+@operator("aclnnNpuFormatCast", "tensor self, out tensor out")
 @operator("aclnnCast", "tensor self, i32 _dtype, out tensor out")
 def copy(source: Tensor) -> Tensor:
     return source.clone()  # The target may overlap it.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .common import Ints, Tensor, declare, operator, torch
+from .common import Tensor, declare, operator, torch
 
 _SCATTER_MODES: tuple[dict[str, Any], ...] = ({}, {"reduce": "add"}, {"reduce": "multiply"})
 _REDUCTIONS = (None, "sum", "prod", "amax", "amin", "mean")
@@ -44,7 +44,7 @@ declare(
 
 @operator("aclnnRepeatInterleaveGrad", "tensor grad, tensor repeats, i64 dim, out tensor out")
 def repeat_interleave_backward(grad: Tensor, repeats: Tensor, dim: int, like: Tensor) -> Tensor:
-    sources = repeats.flatten().expand(like.shape[dim]).repeat_interleave(1).long()
+    sources = repeats.flatten().expand(like.shape[dim]).contiguous().long()
     return grad.new_zeros(like.shape).index_add_(dim, torch.repeat_interleave(sources), grad)
 
 
@@ -73,7 +73,7 @@ def index_copy(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 
 @operator("aclnnIndexFill aclnnInplaceIndexFill", f"{_ALONG}, scalar value, out tensor out")
 @operator(
-    "aclnnIndexFillTensor aclnnInplaceIndexFillTensor", "tensor self, i64 dim, ints index, scalar value, out tensor out"
+    "aclnnIndexFillTensor", "tensor self, i64 dim, ints index, scalar value, out tensor out"
 )
 def index_fill(self: Tensor, dim: int, index: Any, value: float) -> Tensor:
     return self.index_fill(dim, torch.as_tensor(index, dtype=torch.int64), value)
@@ -151,12 +151,3 @@ def embedding_bag(
         count = min(target.numel(), found.numel())
         target.zero_().view(-1)[:count] = found.flatten()[:count]
     return result, bags if bags.numel() else None
-
-
-@operator(
-    "aclnnStridedSlice",
-    """tensor self, ints starts, ints ends, ints steps, i64 begin_mask == 0, i64 end_mask == 0, i64 ellipsis_mask == 0,
-    i64 new_axis_mask == 0, i64 shrink_axis_mask == 0, out tensor out""",
-)
-def strided_slice(self: Tensor, starts: Ints, ends: Ints, steps: Ints) -> Tensor:
-    return self[tuple(map(slice, starts, ends, steps))].clone()

@@ -1,4 +1,4 @@
-"""Products of matrices, factorisations and distances.
+"""Products of matrices, factorisations, distances and the short-time Fourier transform.
 
 CANN multiplies operands of two types, and accumulates in float32. Its `cube_math` may allow less precision.
 """
@@ -76,6 +76,20 @@ def transposed_batch_matmul(
 def matmul_for_all_reduce(self: Tensor, other: Tensor, bias: Any, group: str) -> Any:
     product = wide(self) @ wide(other)
     return product if bias is None else product + bias
+
+
+@operator(
+    "aclStft",
+    """tensor self, tensor window, out tensor out, i64 size, i64 hop, i64 window_size, bool normalized, bool one_sided,
+    bool as_complex""",
+)
+def stft(
+    self: Tensor, window: Any, size: int, hop: int, window_size: int, normalized: bool, one_sided: bool, as_complex: bool
+) -> Tensor:
+    """torch_npu has padded the signal, and may have padded the window."""
+    length = window_size if window is None else len(window)
+    result = torch.stft(self, size, hop, length, window, False, "reflect", normalized, one_sided, return_complex=True)
+    return result if as_complex else torch.view_as_real(result)
 
 
 @operator("aclnnLinalgQr", "tensor self, i64 mode, out tensor q, out tensor r")

@@ -68,9 +68,8 @@ def quantise_by_division(self: Tensor, scale: Tensor, zero: Any, axis: int, like
 _BY_PRODUCT = "tensor self, tensor scale, tensor zero, bool twice, str rounding == 'round', i32 _dtype"
 
 
-@operator("aclnnAscendQuant", f"{_BY_PRODUCT}, out tensor out")
 @operator("aclnnAscendQuantV3", f"{_BY_PRODUCT}, i32 axis, out tensor out")
-def quantise_by_product(self: Tensor, scale: Tensor, zero: Any, twice: bool, axis: int = -1, *, like: Tensor) -> Tensor:
+def quantise_by_product(self: Tensor, scale: Tensor, zero: Any, twice: bool, axis: int, like: Tensor) -> Tensor:
     scaled = wide(self) * _along(scale, axis, self) ** (2 if twice else 1)
     return quantised(_plus(scaled, _along(zero, axis, self)), like.dtype, _holds_int4(like.dtype))
 
@@ -82,23 +81,18 @@ def quantised_by_row(self: Tensor, dtype: Any) -> tuple[Tensor, Tensor]:
     return quantised((self / scale).where(scale != 0, 0), dtype, is_int4), scale.squeeze(-1)
 
 
-@operator("aclnnDynamicQuant", "tensor self, tensor smoothing, out tensor out, out tensor scale")
-def dynamic_quant(self: Tensor, smoothing: Any, like: Tensor) -> tuple[Tensor, Tensor]:
-    return quantised_by_row(self if smoothing is None else wide(self) * smoothing, like.dtype)
-
-
 @operator(
     "aclnnDynamicQuantV2",
     "tensor self, tensor smoothing, tensor group_ends, i64 _dtype, out tensor out, out tensor scale, inout tensor zero",
 )
-def dynamic_quant_v2(self: Tensor, smoothing: Any, group_ends: Any, zero: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+def dynamic_quant(self: Tensor, smoothing: Any, group_ends: Any, zero: Any, like: Tensor) -> tuple[Tensor, Tensor]:
     """With groups, each has a row of smoothing factors. With a tensor for zero points, the range is asymmetric."""
     if group_ends is not None:
         groups = torch.bucketize(torch.arange(self.shape[:-1].numel()), group_ends, right=True)
         smoothing = smoothing[groups.clamp_max(len(smoothing) - 1)].reshape(self.shape)
-    if zero is None:
-        return dynamic_quant(self, smoothing, like)
     self = wide(self) if smoothing is None else wide(self) * smoothing
+    if zero is None:
+        return quantised_by_row(self, like.dtype)
     (least, most), (low, high) = self.aminmax(dim=-1, keepdim=True), _range_of(like.dtype, _holds_int4(like.dtype))
     scale = (most - least) / (high - low)
     zero.copy_((shift := high - most / scale).reshape(zero.shape))
@@ -143,7 +137,6 @@ def add_rms_norm_quant(
     return quantised(_plus(normalised / scale if divides else normalised * scale, zero), like.dtype), total
 
 
-@operator("aclnnTransQuantParamV2", "tensor scale, tensor offset, out tensor out")
 @operator("aclnnTransQuantParamV3", "tensor scale, tensor offset, i64 round_mode == 0, out tensor out")
 def scale_for_hardware(scale: Tensor, offset: Any) -> Tensor:
     packed = scale.float().contiguous().view(torch.int32).long() & _SCALE_BITS | _MARKER

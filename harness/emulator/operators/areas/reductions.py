@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .common import Ints, Tensor, declare, operator, torch
+from .common import Ints, Tensor, declare, operator, torch, wide
 
 _OVER_DIMS = "tensor self, ints dims, bool keepdim, out tensor out"
 _OVER_DIMS_AS = "tensor self, ints dims, bool keepdim, i32 _dtype, out tensor out"
@@ -16,7 +16,6 @@ declare("aclnnArgMax aclnnArgMin", "tensor self, i64 dim, bool keepdim, out tens
 declare("aclnnMaxDim", f"tensor self, i64 dim, bool keepdim, {_WITH_INDICES}", "max")
 declare("aclnnMinDim", f"tensor self, i64 dim, bool keepdim, {_WITH_INDICES}", "min")
 declare("aclnnCummax aclnnCummin", f"tensor self, i64 dim, {_WITH_INDICES}")
-declare("aclnnHistc", "tensor self, i64 bins, scalar low, scalar high, out tensor out")
 declare("aclnnBincount", "tensor self, tensor weights, i64 least_length, out tensor out")
 declare("aclnnRenorm aclnnInplaceRenorm", "tensor self, scalar order, i64 dim, scalar most, out tensor out")
 
@@ -33,6 +32,12 @@ def all_of(self: Tensor, dims: Ints, keepdim: bool) -> Tensor:
 @operator("aclnnAny", _OVER_DIMS)
 def any_of(self: Tensor, dims: Ints, keepdim: bool) -> Tensor:
     return self.any(tuple(dims), keepdim) if dims else self.any()
+
+
+@operator("aclnnHistc", "tensor self, i64 bins, scalar low, scalar high, out tensor out")
+def histogram(self: Tensor, bins: int, low: float, high: float) -> Tensor:
+    """The CPU has none for integers, which is how mixtures of experts count their tokens."""
+    return torch.histc(wide(self) if self.is_floating_point() else self.double(), bins, low, high)
 
 
 @operator("aclnnLogSumExp", _OVER_DIMS)

@@ -32,25 +32,32 @@ def rotated_backward(grad: Tensor, cos: Tensor, sin: Tensor, self: Any, mode: in
     return gradients(lambda x, c, s: rotated(x, c, s, mode), inputs, grad)
 
 
-@operator("aclnnApplyRotaryPosEmb", f"inout tensor query, inout tensor key, {_ANGLES}, i64 _layout")
 @operator("aclnnApplyRotaryPosEmbV2", f"inout tensor query, inout tensor key, {_ANGLES}, i64 _layout, str mode")
-def rotate_in_place(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> None:
+def rotate_in_place(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, mode: str) -> None:
     for each in (query, key):
         part = each[..., : cos.shape[-1]]
         part.copy_(rotated(part, cos, sin, _MODES[mode]))
 
 
 @operator(
-    "aclnnRopeWithSinCosCache",
+    "aclnnRopeWithSinCosCacheV2",
     """tensor positions, tensor query, tensor key, tensor cache, ints sections, i64 head_size, bool by_halves,
-    out tensor new_query, out tensor new_key""",
+    i64 in_turns, out tensor new_query, out tensor new_key""",
 )
 def rotate_by_position(
-    positions: Tensor, query: Tensor, key: Tensor, cache: Tensor, sections: Ints, head_size: int, by_halves: bool
+    positions: Tensor, query: Tensor, key: Tensor, cache: Tensor, sections: Ints, head_size: int, by_halves: bool, in_turns: int
 ) -> list[Tensor]:
-    """A row of the cache holds cosines and then sines. With several rows of positions, each serves one section."""
+    """A row of the cache holds cosines and then sines. 
+
+    With several rows of positions, each serves one section of the angles, or they take turns.
+    """
     angles = cache[positions.long()].unflatten(-1, (2, -1))
-    if positions.dim() > 1:
+    if positions.dim() > 1 and in_turns:
+        every, angles = angles, angles[0].clone()
+        for row in range(1, len(sections)):
+            turns = slice(row, sections[row] * len(sections), len(sections))
+            angles[..., turns] = every[row][..., turns]
+    elif positions.dim() > 1:
         angles = torch.cat([part[row] for row, part in enumerate(angles.split(sections, -1))], -1)
     angles = angles.repeat(1, 1, 2) if by_halves else angles.repeat_interleave(2, -1)
     cos, sin, size = angles[:, :1], angles[:, 1:], cache.shape[-1]
