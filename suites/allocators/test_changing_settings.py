@@ -61,12 +61,14 @@ def test_the_setter_refuses_other_keys_and_then_changes_nothing_that_it_was_give
 @pytest.mark.npu_needs_keys("per_process_memory_fraction")
 @pytest.mark.npu_requirement("settings.setter-keys")
 def test_the_setter_takes_the_fraction_only_where_it_takes_the_newest_keys(npu_fresh, npu_stack):
+    refusals = {
+        "per_process_memory_fraction:1": in_dialect(npu_stack, by_pytorch("unsupported setting")),
+        "throw_on_npumalloc_oom:False": in_dialect(npu_stack, UNKNOWN_KEY),
+    }
+
     def body(npu, newest):
         npu.current_stream()
-        for text, older in (
-            ("per_process_memory_fraction:1", (ValueError, "unsupported setting")),
-            ("throw_on_npumalloc_oom:False", UNKNOWN_KEY[1]),
-        ):
+        for text, older in refusals.items():
             check_answer(OK if newest else older, lambda text=text: npu.set_allocator_settings(text))
 
     npu_fresh(body, "throw_on_npumalloc_oom" in npu_stack.allocator_keys, env=only(None))

@@ -13,12 +13,14 @@ from pathlib import Path
 
 from filelock import FileLock
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from ...catalogue.releases import Release
 from ...support.errors import SetupError
 from ...support.folders import cache_folder
 
 _CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+_FIRST_WITH_A_STABLE_PYBIND11 = Version("2.9")
 _COMPLETE = ".complete"
 _STEP_SECONDS = 3600
 _NOT_FOUND = re.compile(r"No matching distribution.*|Cannot install \S+|pytorch-cpu .* does not exist")
@@ -66,10 +68,16 @@ def _install_torch(release: Release, base: Path, progress: Progress) -> None:
 
 
 def _ways_to_install(release: Release, base: Path) -> Iterator[tuple[str, list[Command]]]:
-    """Never a CUDA build: from 2.11 on, torch_npu aborts or refuses to load beside one."""
+    """Yield each source of a torch beside which this release can be imported, and the commands that install it."""
     venv: Command = [sys.executable, "-m", "venv", base]
     python, cpu_build = base / "bin/python", f"torch=={release.torch}+cpu"
     yield "pip's indexes", [venv, _pip(python, cpu_build)]
+    if Version(release.torch) < _FIRST_WITH_A_STABLE_PYBIND11:
+        # torch_npu crashes at import beside conda-forge's build, whose pybind11 is another, but takes a CUDA build.
+        yield "PyTorch's CPU index", [venv, _pip(python, "--retries=1", "--extra-index-url", _CPU_INDEX, cpu_build)]
+        yield "pip's indexes, as a CUDA build", [venv, _pip(python, f"torch=={release.torch}")]
+        return
+    # From 2.11 on, torch_npu aborts or refuses to load beside a CUDA build.
     if conda := next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None):
         # conda-forge keeps only the last patch release of some versions, and torch_npu takes any.
         series = release.torch.rpartition(".")[0]

@@ -15,13 +15,14 @@ static bool is_python_thread(void) { return Py_IsInitialized && Py_IsInitialized
 
 static void put_in_python(struct buffer *buffer) { put_word(buffer, !Py_IsInitialized || is_python_thread()); }
 
-/* Copies the name of the frame's function if that is one of torch_npu's. It tells its own tasks from the user's. */
+/* Copies the name of the frame's function if that is one of torch_npu's, which tells its own tasks from the user's.
+ * A dispatch mode only passes on what another function has issued. */
 static void name_call(void *code, const char *path, char *call, size_t size) {
     if (!path || !strstr(path, "torch_npu/")) return;
     void *name = PyObject_GetAttrString(code, "co_name");
     const char *text = name ? PyUnicode_AsUTF8(name) : NULL;
-    if (text) snprintf(call, size, "%s", text);
-    else PyErr_Clear();
+    if (!text) PyErr_Clear();
+    else if (strcmp(text, "__torch_dispatch__") != 0) snprintf(call, size, "%s", text);
     Py_DecRef(name);
 }
 
@@ -31,14 +32,17 @@ static void put_line(struct buffer *buffer) {
     bool found = false;
     if (thread_connection() >= 0 && machine_is_checked && is_python_thread()) {
         int state = PyGILState_Ensure();
-        void *innermost = PyEval_GetFrame(), *frame = innermost;
+        void *frame = PyEval_GetFrame();
         for (Py_IncRef(frame); frame;) {
             void *code = PyFrame_GetCode(frame), *file = PyObject_GetAttrString(code, "co_filename");
             const char *path = file ? PyUnicode_AsUTF8(file) : NULL;
             if (!path) PyErr_Clear();
-            if (frame == innermost) name_call(code, path, call, sizeof call);
+            bool had_call = call[0];
+            if (!had_call) name_call(code, path, call, sizeof call);
             found = path && !is_library(path);
-            if (found) snprintf(line, sizeof line, "%s %s:%d", call, path, PyFrame_GetLineNumber(frame));
+            /* An autograd thread has no frame of the user's, and then the line of that function stands. */
+            if (found || (call[0] && !had_call))
+                snprintf(line, sizeof line, "%s %s:%d", call, path, PyFrame_GetLineNumber(frame));
             void *outer = found ? NULL : PyFrame_GetBack(frame);
             Py_DecRef(file);
             Py_DecRef(code);
@@ -47,5 +51,5 @@ static void put_line(struct buffer *buffer) {
         }
         PyGILState_Release(state);
     }
-    put_string(buffer, found ? line : NULL);
+    put_string(buffer, found || call[0] ? line : NULL);
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import importlib.util
 import mmap
@@ -37,7 +38,19 @@ _FROM_TORCH_NPU = """
 
 
 def preload() -> None:
-    importlib.import_module(_TREE)
+    _tree()
+
+
+@functools.cache
+def _tree() -> Any:
+    """Import the graph tree in a way that keeps the known defect tree-state-is-freed out of every case.
+
+    In some releases the tree and PyTorch's own stash their state under the same keys, and the second to be imported
+    takes away a reference that the first still needs. So PyTorch's comes first, and is given one to spare.
+    """
+    for state in vars(importlib.import_module("torch._inductor.cudagraph_trees").local).values():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(state))
+    return importlib.import_module(_TREE)
 
 
 def _cann() -> ctypes.CDLL:
@@ -67,7 +80,8 @@ def _has_ascendc() -> bool:
     return (Path(torch_npu.__file__).parent / "_inductor" / _COMPILER).is_dir()
 
 
-def _choose_compiler() -> None:
+def _prepare_for_the_tree() -> None:
+    _tree()
     # The first recording loads an inductor backend. After the default one, compile() cannot switch.
     if _has_ascendc():
         os.environ.setdefault("TORCHINDUCTOR_NPU_BACKEND", _COMPILER)
@@ -178,7 +192,7 @@ class TorchNpuRuntime:
         static_inputs: Sequence[int] = (),
         mutated_inputs: Sequence[int] = (),
     ) -> Model:
-        _choose_compiler()
+        _prepare_for_the_tree()
         graphed: Model | None = None
 
         def call(inputs: list[Any]) -> Sequence[Any]:
@@ -186,7 +200,7 @@ class TorchNpuRuntime:
 
             nonlocal graphed
             # The tree wants example inputs, to see which are ints.
-            graphed = graphed or importlib.import_module(_TREE).npugraphify_impl(
+            graphed = graphed or _tree().npugraphify_impl(
                 carrying(plan, model),
                 inputs,
                 tuple(static_inputs),
@@ -209,7 +223,7 @@ class TorchNpuRuntime:
     def compile_npugraphs(
         self, function: Callable[..., torch.Tensor], dynamic: bool = False
     ) -> Callable[..., torch.Tensor]:
-        _choose_compiler()
+        _prepare_for_the_tree()
         self._has_compiled = True
         return torch.compile(function, backend="npugraphs", dynamic=dynamic, fullgraph=True)
 
