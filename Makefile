@@ -3,7 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: conformance test lint setup benchmark
+.PHONY: conformance test test-long lint docs setup benchmark
+
+# The tests start Python many times, and each would compile the project and pytest's plugins again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # More pytest arguments go in ARGS, as in: make conformance ARGS="--npu-target reference"
 conformance: $(READY)
@@ -11,15 +14,21 @@ conformance: $(READY)
 
 # tests/reports/test_shards.py runs the suites on the reference.
 test: lint
-	$(BIN)/pytest tests -m "not deferring_wheel" -n 2 --dist loadfile
-	$(BIN)/pytest -m npu -n 2
+	$(BIN)/pytest tests -m "not long and not deferring_wheel" -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m npu -n 2 --npu-strict
+
+test-long: $(READY)
+	$(BIN)/pytest tests -m "long and not deferring_wheel" -n 2 --dist loadfile $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy tools benchmarks
+	$(BIN)/mypy tools benchmarks conftest.py
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python tools/generate_docs.py
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/workers.py

@@ -14,7 +14,7 @@ FEATURES = {
     "default-device": "a default device in its CANN (8.3 has one)",
     "deferred-update": "the deferred update",
     "expandable-pinned": "expandable pinned memory (it needs CANN 8.5 and driver 25.5)",
-    "graph-tree": "a graph tree that can record here (it needs Triton)",
+    "graph-tree": "a graph tree that can record here (it needs triton-ascend)",
     "pinned-background-threads": "pinned_use_background_threads",
     "tree-logs": "the graph tree's log lines",
     "update-plan": "update plans in the graph tree",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from npu_cts.reference.runtime.alloc_conf import Dialect, keys_of
+from ..targets.features import ALLOCATOR_KEYS
 
 SUITES = (Path(__file__).parents[2] / "suites").resolve()
 SESSION_FIXTURE = "_npu_session"
@@ -39,6 +39,6 @@ def marked(item: pytest.Item, marker: str) -> list[str]:
 
 
 def needs_of(item: pytest.Item) -> list[str]:
-    """Its features, and then its allocator keys."""
+    """Return its features, and then its allocator keys."""
     words = set(re.findall(r"\w+", " ".join(marked(item, "npu_needs_keys"))))
-    return [*marked(item, "npu_needs"), *sorted(words.intersection(keys_of(Dialect.C10_EXTENDED)))]
+    return [*marked(item, "npu_needs"), *sorted(words.intersection(ALLOCATOR_KEYS))]

@@ -20,7 +20,7 @@ from ..catalogue.stack import FEATURES, Stack
 from ..support.errors import SetupError
 from ..support.internals import lead_with, skip_at_the_case
 from ..targets import Target, builds
-from ..targets.features import AbsentFeature
+from ..targets.features import AbsentFeature, absent_key_behind
 from ..workers.policy import Policy
 from ..workers.session import Session, Started
 from . import blame, example_budget, reproduce
@@ -125,10 +125,11 @@ class Run:
                 return (yield)
         except AbsentFeature as absent:
             _skip_for_want_of([absent.feature], item, stack)
-        except GateError:
-            if case_id(item) is None or "value-wait" in stack.features:
+        except Exception as error:
+            needed = "value-wait" if isinstance(error, GateError) else absent_key_behind(error, stack.allocator_keys)
+            if case_id(item) is None or needed is None or not stack.lacking([needed]):
                 raise
-            _skip_for_want_of(["value-wait"], item, stack)
+            _skip_for_want_of([needed], item, stack)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> None:

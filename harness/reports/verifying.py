@@ -11,7 +11,7 @@ from ..catalogue.expectations.defects import known_defects
 from ..catalogue.identity import content_hash
 from ..catalogue.releases import known_releases
 from ..catalogue.requirements import catalogue
-from ..targets.features import GUARDED_FEATURES
+from ..targets.features import ALLOCATOR_KEYS, GUARDED_FEATURES
 from . import schema
 from .files import MAX_BYTES, VIEWS
 from .schema import FAILURES, Case, Report, Stack
@@ -105,7 +105,9 @@ def _has_an_excuse(case: Case, listed: ListedCase, report: Report) -> bool:
     if (stack := report.stack) is None:
         return False
     if (case.outcome, case.standing) == ("skipped", "absent feature"):
-        could_lack = GUARDED_FEATURES.union(listed.needs).difference(stack.features, stack.allocator_keys)
+        could_lack = {*GUARDED_FEATURES, *ALLOCATOR_KEYS, *listed.needs}.difference(
+            stack.features, stack.allocator_keys
+        )
         return bool(case.absent) and could_lack.issuperset(case.absent)
     if (case.outcome, case.standing) == ("known defect", "diagnostic"):
         return not stack.pinned and all(catalogue()[each].level == "diagnostic" for each in case.requirements)

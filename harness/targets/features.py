@@ -1,7 +1,10 @@
 """Stopping a case when it asks for a feature that the stack lacks, so that a forgotten mark costs a skip at most."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, cast
+
+from npu_cts.reference.runtime.alloc_conf import Dialect, keys_of
 
 from .runtime import Runtime
 
@@ -13,6 +16,15 @@ _OF_THE_RUNTIME = {
 _OF_A_GROUP = {"get_coll_stream_id": ("coll-stream-id",), "get_p2p_stream_id": ("coll-stream-id",)}
 GUARDED_FEATURES = frozenset({"graph-tree", "ascendc-backend", "update-plan", "coll-stream-id", "value-wait"})
 """A case can be skipped for these with no mark. `gate` looks after the last."""
+ALLOCATOR_KEYS = frozenset(keys_of(Dialect.C10_EXTENDED))
+"""A case is skipped for these with no mark too, once torch_npu has refused one that the stack is known to lack."""
+_REFUSED_KEY = re.compile(r"Unrecognized (?:CachingAllocator option: |key ')(\w+)")
+
+
+def absent_key_behind(error: Exception, keys: Collection[str]) -> str | None:
+    """If torch_npu raised because it was given a key of other releases, which is not among `keys`, return that."""
+    refused = _REFUSED_KEY.search(str(error)) if isinstance(error, RuntimeError | ValueError) else None
+    return refused[1] if refused and refused[1] in ALLOCATOR_KEYS.difference(keys) else None
 
 
 class AbsentFeature(BaseException):

@@ -97,7 +97,9 @@ def test_a_setter_call_resets_the_split_limit_and_the_roundup(npu_fresh, npu_sta
         from_the_variable, defaults = (False, 80), (True, 66)
         assert effects() == from_the_variable
         npu.set_allocator_settings("")
-        assert effects() == (defaults if empty_text_resets else from_the_variable)
+        after_empty_text = effects()
+        with symptom_of("setter-keeps-roundup", only_if=after_empty_text == (True, 80)):
+            assert after_empty_text == (defaults if empty_text_resets else from_the_variable)
         npu.set_allocator_settings("expandable_segments:False")
         assert effects() == defaults
         # This would conflict with the threshold, had that stayed.

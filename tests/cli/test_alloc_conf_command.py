@@ -134,6 +134,12 @@ def test_releases_differ(value, accepting):
     assert [each for each in releases if alloc_conf(value, each)[0] == 0] == accepting
 
 
+def test_a_release_that_added_the_fraction_to_the_legacy_parser_reads_it_as_a_fraction():
+    status, output = alloc_conf("per_process_memory_fraction:0.5", "2.10.0.post4")
+    assert (status, output.splitlines()[1].split()) == (0, ["per_process_memory_fraction", "0.5"])
+    assert alloc_conf("per_process_memory_fraction:2", "2.10.0.post4")[0] == 1
+
+
 PIECES = [*sorted(known_releases()["2.13.0"].allocator_keys), *":::,,,[]=; '>\t\x1b", "True", "true", "64", "2", "1g"]
 
 

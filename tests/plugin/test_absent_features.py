@@ -8,7 +8,7 @@ import pytest
 from npu_cts.harness.catalogue.stack import FEATURES
 from npu_cts.harness.plugin.listing import listed_cases
 from npu_cts.harness.reports.files import read_report
-from npu_cts.harness.targets.features import GUARDED_FEATURES, AbsentFeature, guarded
+from npu_cts.harness.targets.features import GUARDED_FEATURES, AbsentFeature, absent_key_behind, guarded
 
 ANY_RUNTIME = mock.Mock()
 CALLS = {
@@ -32,6 +32,20 @@ def test_a_call_is_stopped_exactly_where_a_feature_that_it_needs_is_absent(name)
                 assert lack.feature in needs & absent  # noqa: PT017 - either ending is checked
             else:
                 assert not needs & absent
+
+
+@pytest.mark.parametrize(
+    ("error", "key"),
+    [
+        (RuntimeError("Unrecognized CachingAllocator option: page_size"), "page_size"),
+        (ValueError("Unrecognized key 'page_size' in Accelerator allocator config."), "page_size"),
+        (RuntimeError("Unrecognized CachingAllocator option: expandable_segments"), None),
+        (RuntimeError("Unrecognized CachingAllocator option: misspelt"), None),
+        (AssertionError("Unrecognized CachingAllocator option: page_size"), None),
+    ],
+)
+def test_a_refused_key_skips_only_if_it_is_one_that_the_stack_is_known_to_lack(error, key):
+    assert absent_key_behind(error, ["expandable_segments"]) == key
 
 
 WITHOUT_FEATURES_OR_MARKS = """

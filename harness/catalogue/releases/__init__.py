@@ -28,7 +28,7 @@ class Release:
         return Version(self.version).base_version
 
 
-def _read(path: Path) -> Release:
+def read_release(path: Path) -> Release:
     data = read_toml(path)
     dialect = Dialect(data["dialect"])
     keys = frozenset(keys_of(dialect)).union(data.get("extra_keys", ())).difference(data.get("absent_keys", ()))
@@ -40,7 +40,7 @@ def _read(path: Path) -> Release:
 def known_releases() -> dict[str, Release]:
     """Return them by version, oldest first."""
     paths = sorted(Path(__file__).parent.glob("*.toml"), key=lambda path: Version(path.stem))
-    return {path.stem: _read(path) for path in paths}
+    return {path.stem: read_release(path) for path in paths}
 
 
 def newest_that_has_run() -> Release:

@@ -19,7 +19,7 @@ class Requirement:
     source: str
     """Where upstream has this behaviour, under torch_npu/ unless it says otherwise."""
     level: Literal["must", "diagnostic"] = "must"
-    """A diagnostic is log wording or id numbers: no ground for failing a release that is not pinned."""
+    """A diagnostic is log wording or id numbers: no ground for failing a build that is no known release."""
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""An interpreter for each pinned release, built once and kept in the cache.
+"""An interpreter for each known release, built once and kept in the cache.
 
 No two share an environment, as torch_npu looks for its own configuration in the folder that holds torch.
 """

@@ -1,4 +1,4 @@
-"""A Triton that can be imported and can do nothing else, for the suite's workers where none is installed.
+"""A Triton that can be imported and can do nothing else, for the suite's workers where triton-ascend is not installed.
 
 In a release without the ascendc backend, the graph tree imports inductor's Triton backend to read one flag from its
 configuration. That import asks Triton's driver about the card, and it works only if PyTorch has found a Triton too.
@@ -31,6 +31,10 @@ class _Kernel:
         raise NotImplementedError(f"the Triton kernel {self._name} cannot run, as the emulator has no Triton")
 
     __call__ = __getitem__ = _refuse
+
+
+def is_installed() -> bool:
+    return getattr(sys.modules.get("triton"), "jit", None) is _Kernel
 
 
 def install() -> None:

@@ -5,6 +5,7 @@ Each module has `preload()`, which imports what it needs and touches no device, 
 
 import importlib
 import importlib.util
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,15 +55,30 @@ class Backend(Protocol):
 
 
 def module_for(target: Target) -> Any:
-    if target is Target.EMULATED and _tree_lacks_only_triton():
-        stand_in.install()
+    if target is Target.EMULATED and not has_triton_ascend():
+        _stand_in_for_triton_ascend()
     return importlib.import_module(".reference" if target is Target.REFERENCE else ".torch_npu", __name__)
 
 
-def _tree_lacks_only_triton() -> bool:
+def has_triton_ascend() -> bool:
+    """NVIDIA's Triton, which comes with a CUDA build of torch, has the same name and is of no use to torch_npu."""
+    spec = importlib.util.find_spec("triton")
+    return bool(spec and any(Path(each, "backends/ascend").is_dir() for each in spec.submodule_search_locations or ()))
+
+
+def has_ascendc() -> bool:
     package = builds.package_folder()
-    has_other_backend = package is None or (package / "_inductor/ascendc").is_dir()
-    return not has_other_backend and importlib.util.find_spec("triton") is None
+    return package is not None and (package / "_inductor/ascendc").is_dir()
+
+
+def _stand_in_for_triton_ascend() -> None:
+    if stand_in.is_installed():
+        return
+    if not has_ascendc():
+        stand_in.install()
+    elif importlib.util.find_spec("triton") is not None:
+        # This backend needs no Triton, but torch_npu fails to import it beside another vendor's.
+        sys.modules["triton"] = None  # type: ignore[assignment]
 
 
 def carrying(plan: Any, model: Model) -> Model:

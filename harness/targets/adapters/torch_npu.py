@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import importlib
-import importlib.util
 import mmap
 import os
 import re
@@ -23,10 +22,11 @@ from npu_cts.reference.runtime.alloc_conf import Dialect, keys_of
 from ...catalogue.stack import Stack
 from ...emulator.shim import MARKER_SYMBOL
 from ...emulator.signatures import VALUE_WAIT_CALLS
+from ...emulator.triton import stand_in
 from ...support.errors import SetupError
 from .. import Target
 from ..runtime import Model, Runtime
-from . import Placement, carrying
+from . import Placement, carrying, has_ascendc, has_triton_ascend
 
 _TREE = "torch_npu.npu._graph_tree"
 _COMPILER = "ascendc"
@@ -76,14 +76,10 @@ def _chip_and_padding() -> tuple[str, int]:
     return chip, 0 if exact else 32
 
 
-def _has_ascendc() -> bool:
-    return (Path(torch_npu.__file__).parent / "_inductor" / _COMPILER).is_dir()
-
-
 def _prepare_for_the_tree() -> None:
     _tree()
     # The first recording loads an inductor backend. After the default one, compile() cannot switch.
-    if _has_ascendc():
+    if has_ascendc():
         os.environ.setdefault("TORCHINDUCTOR_NPU_BACKEND", _COMPILER)
 
 
@@ -301,7 +297,7 @@ class Backend:
         with (package / "lib/libtorch_npu.so").open("rb") as file:
             library = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         present = {
-            "ascendc-backend": _has_ascendc(),
+            "ascendc-backend": has_ascendc(),
             "coll-stream-id": library.find(b"get_coll_stream_id") >= 0,
             "deferred-update": "defer_aclgraph_update" in tree,
             "pinned-background-threads": library.find(b"pinned_use_background_threads") >= 0,
@@ -312,7 +308,7 @@ class Backend:
             "expandable-pinned": _has_expandable_pinned_memory(),
         }
         # Recording imports an inductor backend, and of those only ascendc does without Triton.
-        present["graph-tree"] = present["ascendc-backend"] or importlib.util.find_spec("triton") is not None
+        present["graph-tree"] = present["ascendc-backend"] or has_triton_ascend() or stand_in.is_installed()
         features = frozenset(name for name, found in present.items() if found)
         keys = frozenset(key for key in keys_of(Dialect.C10_EXTENDED) if library.find(key.encode()) >= 0)
         if library.find(b"Unrecognized CachingAllocator option") >= 0:
