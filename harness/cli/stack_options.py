@@ -25,6 +25,17 @@ def stack_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
+def _located(context: click.Context, parameter: click.Parameter, plugins: tuple[str, ...]) -> tuple[str, ...]:
+    from ..emulator.operators.plugins import located
+
+    return tuple(map(located, plugins))
+
+
 plugin_option = click.option(
-    "--plugin", "plugins", multiple=True, metavar="MODULE", help="A module that declares operators of your own."
+    "--plugin",
+    "plugins",
+    multiple=True,
+    callback=_located,
+    metavar="MODULE",
+    help="A module, or a Python file, that declares operators of your own. It can be given several times.",
 )

@@ -8,9 +8,10 @@ from npu_cts.reference.device.config import CANN_VERSIONS, CHIPS, MachineConfig,
 from npu_cts.reference.runtime.alloc_conf import Dialect
 
 from ..catalogue.stack import PROFILES
+from ..support.errors import SetupError
 
 _FLAGS = """
-    target devices profile schedule workers example fault perturb dialect chip cann expectations report nodes check
+    target devices profile schedule workers example fault perturb dialect chip cann expectations report nodes check plugin
     baseline strict
 """.split()
 
@@ -27,8 +28,18 @@ def machine_for(option: argparse.Namespace) -> MachineConfig:
         "perturbed": option.npu_perturb,
         "chip": option.npu_chip,
         "cann": option.npu_cann,
+        "plugins": tuple(option.npu_plugin or ()),
     }
     return MachineConfig(**{name: value for name, value in given.items() if value is not None})
+
+
+def _located_plugin(plugin: str) -> str:
+    from ..emulator.operators.plugins import located  # Other people's runs should not pay for this import.
+
+    try:
+        return located(plugin)
+    except SetupError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -99,6 +110,13 @@ def add_options(parser: pytest.Parser) -> None:
         action="store_true",
         default=None,
         help="Fail a case whose known defect has gone. This checks our list of defects, on upstream's own wheels.",
+    )
+    group.addoption(
+        "--npu-plugin",
+        action="append",
+        type=_located_plugin,
+        metavar="MODULE",
+        help="A module, or a Python file, that declares operators of your own to the emulator.",
     )
     group.addoption("--npu-expectations", metavar="FILE", help="Cases that you expect to fail, each with a reason.")
     group.addoption("--npu-report", metavar="DIR", help="Write the verdict and every case as JSON, JUnit and HTML.")

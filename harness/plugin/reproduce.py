@@ -72,6 +72,7 @@ def command(item: pytest.Item, target: Target, error: BaseException | None, anyw
     for flag in _REPEATED_FLAGS:
         if (value := config.getoption(flag)) is not None:
             words.append(f"--{flag.replace('_', '-')}" + ("" if value is True else f"={value}"))
+    words += [f"--npu-plugin={each}" for each in config.getoption("npu_plugin") or ()]
     if printed := _PRINTED_EXAMPLE.search("\n".join(getattr(error, "__notes__", ()))):
         words.append(f"--npu-example={printed[1]}:{printed[2]}")
     elif (example := config.getoption("npu_example")) is not None:

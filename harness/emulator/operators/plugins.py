@@ -43,6 +43,9 @@ def located(plugin: str) -> str:
 
     A plugin is given as a module, which may be in the current folder, or as the path of a Python file.
     """
+    folder, _, module = plugin.rpartition(os.pathsep)
+    if os.path.isabs(folder) and os.sep not in module:
+        return plugin  # It comes from a command that we printed.
     if plugin.endswith(".py") or os.sep in plugin:
         path = Path(plugin).absolute()
         if not path.is_file():

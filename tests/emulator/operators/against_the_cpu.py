@@ -39,7 +39,7 @@ DIFFERENTIATED = [
     F.avg_pool2d(image(x), 3, 2, 1, True, False); F.avg_pool2d(image(x), 2, divisor_override=3)
     F.max_pool2d(image(x), 3, 2, 1); F.conv2d(image(x), image(y)[..., :2, :2], y[0, :1], 2, 1)
     F.conv_transpose2d(image(x), image(y).transpose(0, 1), stride=2); F.conv_tbc(x.view(4, 2, 3), y.view(2, 3, 4), y[:, 0], 1)
-    F.unfold(image(x), 2); F.fold(x[None], (3, 4), 2); torch.cdist(x, y); torch.cdist(x, y, 1)
+    F.unfold(image(x), 2); F.fold(x[None], (3, 4), 2)
     F.grid_sample(image(x), y.view(1, 3, 4, 2) - 1.5, align_corners=False)
     F.grid_sample(volume(x), y.view(1, 2, 2, 2, 3) - 1.5, align_corners=True)
     F.group_norm(x.view(2, 4, 3), 2, y[:, 0], y[:, 1]); F.batch_norm(x, None, None, y[0], y[1], training=True)
@@ -95,6 +95,7 @@ EXPRESSIONS = [
             "masked_scatter(n > 1, y)",
             "put(i, y[:, 0], accumulate=True)",
             "scatter_reduce(1, n, y, 'amax')",
+            "scatter_reduce(1, n, y, 'sum')",
             "scatter_reduce(1, n, y, 'mean', include_self=False)",
             "tril(1)",
             "triu(-1)",
@@ -149,8 +150,9 @@ EXPRESSIONS = [
     torch.searchsorted(y[0].sort()[0], y); torch.searchsorted(y[0].sort()[0], 1.5, right=True); torch.bucketize(n, i.sort()[0])
     n.unique(); n.unique(return_inverse=True, return_counts=True); (n % 2).unique(dim=1, return_counts=True)
     torch._unique(n, return_inverse=True); n.unique_consecutive(return_inverse=True, return_counts=True); torch.where(n > 1)
+    torch.cdist(x, y); torch.cdist(x, y, 1); torch._aminmax(x); torch._aminmax(x, 1); torch.add(torch.tensor(2.0), x, alpha=3)
     x.take(n); x.repeat_interleave(2); x[:, 0].repeat_interleave(i); torch.repeat_interleave(i); F.channel_shuffle(x[..., None], 2)
-    torch.split_with_sizes_copy(x, [1, 3]); x.index_put_((i[:0],), y[0]); F.embedding(n, x, max_norm=1.0)
+    split_in_many(x); x.index_put_((i[:0],), y[0]); F.embedding(n, x, max_norm=1.0)
     F.embedding_bag(n, x); F.embedding_bag(n, x, mode='max'); F.embedding_bag(n, x, mode='sum', per_sample_weights=y)
     torch.addmv(y[:, 0], x, y[0], beta=2, alpha=3); torch.addbmm(y[:, :4], x[None], y.T[None], alpha=2); F.pdist(x)
     x[:, :4].inverse(); x[:, :4].slogdet(); x[:, :3].cross(y[:, :3], 1); torch.linalg.cholesky(x @ x.T); torch.linalg.qr(x)
@@ -158,7 +160,8 @@ EXPRESSIONS = [
     F.affine_grid(x.view(4, 2, 3), (4, 1, 2, 3), align_corners=False); F.max_unpool2d(x[None, :1, :4], i[None, None], 2)
     F.max_unpool3d(x[None, None, :1, :4], i[None, None, None], 2); F.rrelu(x); F.rrelu_(x); x.half().log_softmax(1, torch.float)
     torch._foreach_pow(2.0, [x]); torch._foreach_lerp([x], [y], [y / 4]); (torch._foreach_zero_([x]), x)[1]
-    torch._foreach_addcmul([x], [x], [y], [2.0]); torch._foreach_addcdiv([x], [x], [y], [2.0])
+    torch._foreach_addcmul([x], [x], [y], torch.tensor([2.0]))
+    torch._foreach_addcdiv([x], [x], [y], torch.tensor([2.0]))
     fused_adamw(x, y); fused_adamw(x, y, amsgrad=True, maximize=True); unscaled(x, y); unscaled(x, y / n)
     gradients(lambda x, y: F.embedding(n, x).softmax(-1).square().mean() * y, x, y)
     """.replace("\n", ";").split(";"),
@@ -172,7 +175,7 @@ PAIRS = {
     "with_gradients(lambda x, y: torch.ops.npu.npu_gelu(x, approximate='none'), x, y)": "with_gradients(lambda x, y: F.gelu(x), x, y)",
     "with_gradients(lambda x, y: torch.ops.npu.npu_fast_gelu(x), x, y)": "with_gradients(lambda x, y: x / (1 + (-1.702 * x).exp()), x, y)",
     "with_gradients(lambda x, y: torch.ops.npu.npu_rms_norm(x, y[0], 1e-3)[0], x, y)": "with_gradients(lambda x, y: F.rms_norm(x, (6,), y[0], 1e-3), x, y)",
-    "torch.ops.npu.npu_slice(x, [1, 2], [2, 3])": "x[1:3, 2:5]",
+    "torch.ops.npu._npu_index_add(x, i, y, alpha=2)": "x.index_add(0, i, y, alpha=2)",
     "torch.ops.aten._conv_depthwise2d(image(x), y[:2, :4].reshape(2, 1, 2, 2), [2, 2], None, [1, 1], [0, 0], [1, 1])": "F.conv2d(image(x), y[:2, :4].reshape(2, 1, 2, 2), groups=2)",
 }
 # Each with its mean and deviation.
@@ -196,6 +199,7 @@ RANDOM = {
     "replayed(lambda: torch.randint(1, 3, (5000,), device='npu'))": (1.5, 0.5),
     "replayed(lambda: torch.empty(5000, dtype=torch.uint8, device='npu').random_()) / 255": (0.5, 12**-0.5),
     "replayed(lambda: torch.ones(2, device='npu').multinomial(5000, True))": (0.5, 0.5),
+    "(torch.ops.npu.npu_dropout_gen_mask([40000], 0.25, dtype=torch.float, device='npu') % 2).float()": (0.75, 0.433),
     "replayed(lambda: torch.randn(5000, device='npu'))": (0, 1),
     "replayed(lambda: torch.rand(5000, device='npu'))": (0.5, 12**-0.5),
     "replayed(lambda: F.dropout(torch.ones(5000, device='npu'), 0.2))": (1, 0.5),
@@ -224,6 +228,13 @@ def image(x):
 
 def volume(x):
     return x.view(1, 1, 2, 3, 4)
+
+
+def split_in_many(x):
+    """torch_npu has a fused operator only for many parts of long rows."""
+    parts = [x.new_empty(1, 2400) for _ in range(40)]
+    torch.split_with_sizes_copy(torch.arange(96_000.0, device=x.device)[None], [2400] * 40, 1, out=parts)
+    return parts
 
 
 def fused_adamw(x, y, **options):

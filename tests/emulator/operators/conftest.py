@@ -51,7 +51,7 @@ def run_cases(new_project):
 
 @pytest.fixture(scope="session")
 def shared_run(run_cases):
-    return run_cases("refusals", "against_the_cpu", "serving")
+    return run_cases("apart", "against_the_cpu", "serving")
 
 
 def pytest_generate_tests(metafunc):

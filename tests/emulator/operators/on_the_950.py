@@ -33,6 +33,18 @@ def product_in_float8():
     _serving["same"](actual, x.double() @ weight.double() * scale * token_scale[:, None])
 
 
+def batched_product_in_nz():
+    x, weight = torch.randn(2, 3, 20).half(), torch.randn(2, 20, 40).half()
+    _serving["same"](x.npu().bmm(_serving["in_nz"](weight)), x.double() @ weight.double())
+
+
+def grouped_product_in_float8():
+    x, weights = (torch.randn(shape).to(torch.float8_e4m3fn) for shape in ((5, 32), (3, 32, 16)))
+    settings = {"group_list": torch.tensor([2, 2, 5]), "split_item": 2, "group_type": 0, "output_dtype": torch.float32}
+    (actual,) = _serving["on_device"](torch.ops.npu.npu_grouped_matmul, [x], [weights], scale=[torch.full((3, 16), 0.5)], **settings)
+    _serving["same"](actual, _serving["by_expert"](x, weights) / 2)
+
+
 def in_a_graph(name):
     return "replayed" in name and "dropout" in name
 
@@ -43,5 +55,5 @@ CASES = {
     "the gradient of cdist": functools.partial(_general["compare"], *["with_gradients(torch.cdist, x, y)"] * 2),
     "microscaled-float4": functools.partial(microscaled, None, 2, 0.25),
     "microscaled-float8": functools.partial(microscaled, torch.float8_e4m3fn, 8, 1 / 16),
-    "product_in_float8": product_in_float8,
+    **{each.__name__: each for each in (product_in_float8, grouped_product_in_float8, batched_product_in_nz)},
 }

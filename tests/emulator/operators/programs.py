@@ -1,10 +1,15 @@
 """Programs as their users write them. Each takes a device, and returns what must be the same on every device."""
 
+import functools
+import importlib
 import math
+import sys
 import tempfile
 
 import torch
-import transformers
+
+# pytest's own process reads the names of the cases, and transformers cannot be imported there, as there is no CANN.
+transformers = None if "pytest" in sys.modules else importlib.import_module("transformers")
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 EXPERTS = {
@@ -93,5 +98,20 @@ def whisper(device):
     model = transformers.WhisperForConditionalGeneration.from_pretrained(name).to(device)
     sound = torch.sin(torch.arange(16_000) * 2 * math.pi * 440 / 16_000) / 4
     extractor = transformers.WhisperFeatureExtractor.from_pretrained(name)
-    features = extractor(sound.numpy(), sampling_rate=16_000, return_tensors="pt", device=device).input_features
-    return features, model.generate(features.to(device), max_new_tokens=8)
+    features = extractor(sound.numpy(), sampling_rate=16_000, return_tensors="pt").input_features
+    with torch.no_grad():
+        tokens = model.generate(features.to(device), max_new_tokens=8)
+        return tokens, model(features.to(device), decoder_input_ids=tokens).logits.softmax(-1)
+
+
+def compare(program, *arguments, tolerance=2e-3):
+    on_device, on_cpu = (program(device, *arguments) for device in ("npu", "cpu"))
+    torch.testing.assert_close(on_device, on_cpu, check_device=False, atol=tolerance, rtol=tolerance)
+
+
+CASES = {
+    **{each.__name__: functools.partial(compare, each) for each in (trainer, grad_scaler, resnet_step)},
+    **{f"generate-{kind}": functools.partial(compare, generate, kind) for kind in EXPERTS},
+    # It asks for the exact gelu, and gets CANN's tanh form.
+    "whisper": functools.partial(compare, whisper, tolerance=1e-2),
+}

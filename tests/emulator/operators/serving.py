@@ -125,15 +125,16 @@ def rotary(mode):
         same(actual.grad, expected.grad)
 
 
-@case(("half", None), ("interleave", None), ("half", [2, 6, 8]))
-def mrope(mode, sections):
+@case(("half", None), ("interleave", None), ("half", [2, 6, 8]), ("half", [6, 5, 5], "interleave"))
+def mrope(mode, sections, cache_mode="default"):
     query, key, cache = halves(3, 128), halves(3, 64), halves(9, 32)
     positions = torch.randint(9, (3, 3) if sections else (3,))
-    actual = on_device(npu.npu_mrope, positions, query, key, cache, 64, mrope_section=sections, rotary_mode=mode)
+    actual = on_device(npu.npu_mrope, positions, query, key, cache, 64, mrope_section=sections, rotary_mode=mode, cache_mode=cache_mode)
     for result, before in zip(actual, (query, key), strict=True):
         expected = before.double().view(3, -1, 64)
         for token, pair in itertools.product(range(3), range(16)):
-            position = positions[(pair >= 2) + (pair >= 8), token] if sections else positions[token]
+            row = pair % 3 if cache_mode == "interleave" else (pair >= 2) + (pair >= 8)
+            position = positions[row, token] if sections else positions[token]
             cos, sin = cache[position, pair].item(), cache[position, 16 + pair].item()
             places = [pair, pair + 16] if mode == "half" else [2 * pair, 2 * pair + 1]
             a, b = expected[token][:, places].T
@@ -318,7 +319,6 @@ def nz_format():
     assert in_nz(weight).untyped_storage().nbytes() == 32 * 48 * 2
     same(x.npu() @ in_nz(weight), x.double() @ weight.double())
     same(F.linear(x.npu(), in_nz(weight.T.contiguous()), weight[0].npu()), x.double() @ weight.double() + weight[0])
-    same(x[None].npu().bmm(in_nz(weight[None]))[0], x.double() @ weight.double())
 
 
 @case()

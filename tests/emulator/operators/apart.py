@@ -1,4 +1,7 @@
-"""What the emulator lacks or a card refuses fails at the user's line, and does no harm to later work."""
+"""Cases that need a process of their own.
+
+Most show that what the emulator lacks or a card refuses fails at the user's line, and does no harm to later work.
+"""
 
 import multiprocessing
 import os
@@ -90,6 +93,7 @@ def types_that_a_card_refuses_are_refused():
     for call in (lambda: doubles @ doubles, lambda: torch.nn.functional.gelu(doubles), doubles.relu, doubles.tanh):
         refused(call, "161002", "and not float64")
     refused(lambda: integers @ integers, "161002", "float16, bfloat16, float32 here, and not int32")
+    refused(lambda: torch.ops.npu.npu_gelu(torch.ones(2).to(torch.float8_e5m2).npu()), "910B does not compute in float8")
     assert (doubles + doubles).tolist() == [[2, 2], [2, 2]]
 
 
@@ -114,6 +118,14 @@ def attention_writes_over_its_workspace():
     assert outputs[0].equal(query)
     assert workspace.nbytes >= 2 * query.nbytes
     assert workspace.cpu().view(torch.uint8).eq(0xFF).all()
+
+
+@apart(TORCH_NPU_USE_COMPATIBLE_IMPL="1")
+def torch_npus_compatible_forms_match_the_cpu():
+    x, functional = torch.randn(1, 2, 4, 6), torch.nn.functional
+    for function in (functional.gelu, lambda each: functional.layer_norm(each, [6])):
+        torch.testing.assert_close(function(x.npu()).cpu(), function(x))
+    torch.testing.assert_close(*(functional.max_pool2d_with_indices(each, 2)[1].cpu().long() for each in (x, x.npu())))
 
 
 @apart()
