@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import IntEnum
 
@@ -34,18 +34,51 @@ class Communicator:
         self.hosts: dict[int, Host] = {}
         self.issued: defaultdict[tuple[Hashable, int], deque[tuple[_Part, Stream]]] = defaultdict(deque)
         """For a channel and one of its ranks: its unfinished parts, which match the others' in order of issue."""
+        self._cards: dict[int, int] = {}
+        self._linked: set[tuple[int, str]] = set()
+        self._first_calls: dict[int, list[str]] = {rank: [] for rank in range(size)}
+        """The name of each rank's first collective of each kind."""
 
-    def join(self, host: Host, rank: int, size: int) -> Member:
-        """Returns when every rank has joined, as HCCL does."""
+    def join(self, host: Host, rank: int, size: int, card: int | None = None) -> Member:
+        """Return when every rank has joined, as HCCL does. It refuses them all if two are on one card."""
         with host.machine.lock:
             require(size == self.size, f"rank {rank} expects {size} ranks, and another expects {self.size}")
             require(0 <= rank < size and rank not in self.hosts, f"rank {rank} is out of range or taken")
             self.hosts[rank] = host
+            if card is not None:
+                self._cards[rank] = card
             host.machine.wait_for_peers(
                 lambda: len(self.hosts) == size,
                 lambda: f"{host.name} waits for ranks {self._absent()} to join a communicator",
             )
+        for shared, count in Counter(self._cards.values()).items():
+            ranks = sorted(each for each, its in self._cards.items() if its == shared)
+            reason = f"ranks {ranks} of one communicator are on the same card, {shared}: give each a device of its own"
+            require(count == 1, reason, Code.HCCL_ARGUMENT)
         return Member(self, rank)
+
+    def build_links(self, rank: int, kind: str, task: Task) -> None:
+        """Do what HCCL does in a rank's first call of each kind of collective: meet the others, and compare arguments.
+
+        Later calls return at once, so a difference in one of those shows only when it runs.
+        """
+        host, mine = self.hosts[rank], self._first_calls[rank]
+        with host.machine.lock:
+            if (rank, kind) in self._linked:
+                return
+            self._linked.add((rank, kind))
+            mine.append(task.name)
+
+            def late() -> list[int]:
+                return [each for each, its in self._first_calls.items() if len(its) < len(mine)]
+
+            host.machine.wait_for_peers(
+                lambda: not late() or any(self.hosts[each].gone for each in late()),
+                lambda: f"{host.name} waits for ranks {late()} to issue {task.name}",
+            )
+            require(not late(), f"ranks {late()} have ended without issuing {task.name}")
+            names = {each: its[len(mine) - 1] for each, its in self._first_calls.items()}
+        require(len(set(names.values())) == 1, f"the ranks disagree (EI0005): {names}", Code.HCCL_ARGUMENT)
 
     def _absent(self) -> list[int]:
         return [rank for rank in range(self.size) if rank not in self.hosts]
@@ -88,7 +121,7 @@ class Member:
         return _Part(self, name, exchange, [source] if self.rank == root else [], [target])
 
     def all_to_all(self, sources: Sequence[TensorView], targets: Sequence[TensorView]) -> Task:
-        """One piece for each rank, and one from each."""
+        """Send one piece to each rank, and receive one from each."""
 
         def exchange(sent: dict[int, list[torch.Tensor]], memory: Memory) -> dict[int, list[torch.Tensor]]:
             return {rank: [pieces[rank].clone() for pieces in sent.values()] for rank in sent}
@@ -119,8 +152,8 @@ class Member:
         peer = sender + receiver - self.rank
         require(peer in self.everyone and peer != self.rank, f"{peer} is not another rank")
         pair = tuple(sorted((sender, receiver)))
-        # In a batch, the order of a send and a receive does not matter.
-        channel = ("batched", sender, receiver) if batched else pair
+        # A send meets only a receive. So two ranks that both send first wait for each other for ever, as on cards.
+        channel = ("batched" if batched else "single", sender, receiver)
         return self._hand_over(f"transfer from {sender} to {receiver}", pair, buffer, sender, channel)
 
     def _hand_over(self, name: str, ranks: tuple[int, ...], buffer: TensorView, sender: int, channel: Hashable) -> Task:
@@ -137,6 +170,8 @@ def _sized(name: str, data: TensorView) -> str:
 
 class _Part(Task):
     """One rank's part in a collective. It runs when every part is at the head of its stream."""
+
+    is_collective = True
 
     def __init__(
         self,
@@ -177,6 +212,9 @@ class _Part(Task):
 
     def run(self, memory: Memory) -> None:
         if lost := self._lost():
+            for rank in lost:
+                if failure := self._hosts[rank].failure:
+                    raise DeviceError(failure.code, f"ranks {lost} have ended or failed: {failure.reason}")
             raise DeviceError(Code.INVALID_ARGUMENT, f"ranks {lost} have ended or failed")
         parts = {rank: queue[0][0] for rank, queue in self._queues.items()}
         names = {rank: part.name for rank, part in parts.items()}

@@ -1,9 +1,14 @@
 """The ways in which the device refuses a call or fails, with CANN's error codes."""
 
 from enum import IntEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .spans import Span
 
 
 class Code(IntEnum):
+    HCCL_ARGUMENT = 1
     INVALID_ARGUMENT = 107000
     INVALID_DEVICE = 107001
     NO_CONTEXT = 107002
@@ -36,6 +41,12 @@ class DeviceError(RuntimeError):
 
     def __str__(self) -> str:
         return f"{self.reason} (error code is {self.code.value})"
+
+
+class MemoryFault(DeviceError):
+    """A task or a call touched bytes that are not allocated, or not mapped."""
+
+    span: "Span"
 
 
 def is_model_gap(error: BaseException) -> bool:

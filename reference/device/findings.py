@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+Kind = Literal["deadlock", "stall", "failure", "race", "lifetime", "warning"]
+Remedy = Literal["wait_stream", "record_stream", "work.wait", "synchronize", "keep alive"]
+
 
 class Origin(NamedTuple):
     """The place in a Python program from which a task was issued."""
@@ -11,11 +14,13 @@ class Origin(NamedTuple):
     """The file and line of the user's own code."""
     call: str | None = None
     """The function of torch_npu that issued the task, if the user's line did not issue it directly."""
+    moment: int = 0
+    """Where the call falls among the caching allocator's doings. A task queue delivers it only later."""
 
 
 @dataclass(frozen=True)
 class RacingAccess:
-    """One side of a race."""
+    """One side of a race, or the task that another kind of finding is about."""
 
     task: str
     track: str
@@ -35,12 +40,22 @@ class Finding:
     The text is for people. Whatever decides a verdict must read the other fields, so that the text can be reworded.
     """
 
-    kind: Literal["deadlock", "stall", "failure", "race"]
+    kind: Kind
+    """A warning is about a mistake that could do no harm in this run. It fails nothing."""
     text: str
     accesses: tuple[RacingAccess, ...] = ()
     """A race has its two sides here, with the one that was issued first in front."""
     is_model_gap: bool = False
     """Whether the program failed only because it asked for something that the model lacks."""
+    remedy: Remedy | None = None
+    made_at: Origin | None = None
+    """Where the tensor that the finding is about got its block, if the caching allocator told."""
+    freed_at: Origin | None = None
+
+    @property
+    def is_from_checker(self) -> bool:
+        """Whether only a checked machine finds this kind. The others stop a program on any machine."""
+        return self.kind in ("race", "lifetime", "warning")
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.text}"

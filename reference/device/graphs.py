@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -34,12 +34,13 @@ class CapturedPoint(NamedTuple):
 class TaskGroup:
     """Captured kernels that an update can replace."""
 
+    graph: Graph
     kernels: list[Kernel] = field(default_factory=list)
     span: Span = field(default_factory=lambda: Span(next(_group_addresses), 1))
     """Outside all real memory."""
 
     def patch(self, kernels: Sequence[Kernel]) -> Task:
-        """A task that installs `kernels`. It takes effect in stream order, and not when it is issued."""
+        """Make a task that installs `kernels`. It takes effect in stream order, and not when it is issued."""
         old, new = [each.name for each in self.kernels], [each.name for each in kernels]
         # CANN's own sample ends an update in which it issued nothing.
         require(not new or new == old, f"an update issued {new} for a group of {old}", Code.TASK_GROUP)
@@ -53,7 +54,7 @@ class TaskGroup:
 
 
 class _Slot(Task):
-    """Stands for whichever kernel its group holds when a replay gets there."""
+    """A slot stands for whichever kernel its group holds when a replay gets there."""
 
     def __init__(self, group: TaskGroup, index: int) -> None:
         self._group = group
@@ -62,20 +63,25 @@ class _Slot(Task):
         self.captured_at = group.kernels[index].captured_at
         self._follow()
 
+    @property
+    def kernel(self) -> Kernel:
+        return self._group.kernels[self._index]
+
     def check(self, memory: Memory) -> None:
         self._follow()
-        self._group.kernels[self._index].check(memory)
+        self.kernel.check(memory)
 
     def ready(self, memory: Memory) -> bool:
         self._follow()
         return True
 
     def run(self, memory: Memory) -> None:
-        self._group.kernels[self._index].run(memory)
+        self.kernel.run(memory)
 
     def _follow(self) -> None:
-        kernel = self._group.kernels[self._index]
+        kernel = self.kernel
         self.name, self.reads, self.writes = kernel.name, kernel.reads, kernel.writes
+        self.blocks = kernel.blocks
 
 
 class Graph:
@@ -87,6 +93,8 @@ class Graph:
         self.mode = mode
         self.thread = thread
         self.capturing = True
+        self.pool: Hashable = None
+        """The caching allocator's private pool from which the capture allocated, if that is known."""
         self.lanes: dict[Stream, list[Task | CapturedPoint]] = {origin: []}
         self._open_group: tuple[Stream, TaskGroup] | None = None
 
@@ -103,9 +111,15 @@ class Graph:
     def end_of(self, stream: Stream) -> CapturedPoint:
         return CapturedPoint(self, stream, len(self.lanes[stream]))
 
+    def tasks(self) -> Iterator[Task]:
+        """Yield every captured task. For a task group these are the kernels that it holds now."""
+        for entry in itertools.chain.from_iterable(self.lanes.values()):
+            if isinstance(entry, Task):
+                yield entry.kernel if isinstance(entry, _Slot) else entry
+
     def begin_group(self, stream: Stream) -> None:
         require(self._open_group is None, "a task group is already open", Code.TASK_GROUP)
-        self._open_group = stream, TaskGroup()
+        self._open_group = stream, TaskGroup(self)
 
     def end_group(self, stream: Stream) -> TaskGroup:
         if self._open_group is None or self._open_group[0] is not stream:
@@ -121,9 +135,9 @@ class Graph:
             require(joined.get(stream, 0) == len(lane), reason, Code.STREAM_UNJOINED)
 
     def instantiate(self, start: Point) -> dict[Stream, list[Task]]:
-        """New streams and their tasks for one replay that begins at `start`. The origin's comes first."""
+        """Make new streams and their tasks for one replay that begins at `start`. The origin's comes first."""
         copies = {
-            stream: Stream(f"{self.name} (replay, lane {index})", start.stream.track.lane(index))
+            stream: Stream(start.stream.track.lane(index), f"{self.name} (replay, lane {index})")
             for index, stream in enumerate(self.lanes)
         }
         return {

@@ -3,22 +3,25 @@
 import copy
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from weakref import WeakSet
 
+from .checker.blocks import BlockEvent
 from .checker.clocks import HostTrack, Track
 from .checker.origins import calling_line
+from .checker.pinned import PinnedMemory
 from .errors import Code, DeviceError, require
 from .findings import Origin
 from .graphs import CapturedPoint, CaptureMode, Graph, TaskGroup
 from .machine import Machine
+from .spans import Span
 from .tasks import Kernel, Point, Stream, Task, Timestamp, WaitFor
 
 
 @dataclass(eq=False)
 class Event:
-    """Remembers its latest record. A wait follows the record that was latest when the wait was issued."""
+    """An event remembers its latest record. A wait follows the record that was latest when the wait was issued."""
 
     point: Point | CapturedPoint | None = None
     stamp: Timestamp | None = None
@@ -41,11 +44,15 @@ class Host:
         self.cards = list(range(machine.config.cards) if cards is None else cards)
         """The card behind each of this process's device indices."""
         self.gone = False
+        self._last_failure: DeviceError | None = None
         self._track = HostTrack(name)
+        with machine.lock:
+            self._checked = machine.checker.host_came(self._track) if machine.checker else None
         self._locate = locate if machine.checker else lambda: None
         self._devices: dict[Stream, int] = {}
         self._stream_users: dict[Stream | Graph, tuple[int, int]] = {}
         """The card of each, and how many of that card's streams it holds."""
+        self._unnamed: set[Stream] = set()
         self._lanes: WeakSet[Stream] = WeakSet()
         self._captures: dict[Stream, Graph] = {}
         self._updates: dict[Stream, tuple[TaskGroup, list[Kernel]]] = {}
@@ -58,12 +65,22 @@ class Host:
         require(0 <= device < len(self.cards), reason, Code.INVALID_DEVICE)
         return self.cards[device]
 
+    @property
+    def failure(self) -> DeviceError | None:
+        """The error of a stream that failed or was stuck, which has had its finding."""
+        if self.gone:
+            return self._last_failure
+        return next((stream.failure for stream in self._devices if stream.failure), None)
+
     def leave(self) -> None:
         """The process has ended: its queued work goes with it."""
         with self.machine.lock:
+            if self.gone:
+                return
+            self._last_failure = self.failure
             self.gone = True
             ended = DeviceError(Code.TASK_FAILED, f"{self.name} has ended")
-            self.machine.abandon([*self._devices, *self._lanes], ended)
+            self.machine.abandon([*self._devices, *self._lanes], ended, is_orderly=True)
             for user in list(self._stream_users):
                 self._release_streams(user)
             if self.machine.checker:
@@ -72,41 +89,44 @@ class Host:
     # Streams
 
     def create_stream(self, device: int, label: str | None = None) -> Stream:
-        label = label or f"stream #{next(self._stream_numbers)}"
-        name = f"{label} of {self.name} on card {self.card(device)}"
-        stream = Stream(name, Track(name, self._track))
+        stream = Stream(Track(label or f"stream #{next(self._stream_numbers)}", self._track, self.card(device)))
         with self.machine.lock:
             self._take_stream(stream, device)
             self._devices[stream] = device
+            if label is None:
+                self._unnamed.add(stream)
         return stream
+
+    def name_stream(self, stream: Stream, label: str, is_process_groups: bool = False) -> None:
+        """Give a stream of a pool the name by which the user knows it, now that it has been handed out."""
+        self._unnamed.discard(stream)
+        stream.track.label, stream.track.is_process_groups = label, is_process_groups
 
     def available_streams(self, device: int) -> int:
         return self.machine.config.streams_per_card - self.machine.streams_taken[self.card(device)]
 
     def destroy_stream(self, stream: Stream) -> None:
         with self.machine.lock:
-            self.machine.abandon([stream], DeviceError(Code.TASK_FAILED, f"{stream.name} was destroyed"))
+            self.machine.abandon([stream], DeviceError(Code.TASK_FAILED, f"{stream.name} was destroyed"), is_orderly=True)
+            self._unnamed.discard(stream)
             del self._devices[stream]
             self._release_streams(stream)
 
     def launch(self, stream: Stream, task: Task, may_block: bool = True) -> None:
         task.check(self.memory)
         with self.machine.lock:
+            origin = self._prepare(stream, task)
             if stream in self._updates:
-                if not isinstance(task, Kernel):
-                    raise DeviceError(Code.TASK_GROUP, f"an update takes only kernels, not {task.name}")
-                self._updates[stream][1].append(task)
+                self._add_to_update(stream, task)
             elif stream in self._captures:
-                captured = copy.copy(task)  # The caller may launch it again, from another line.
-                captured.captured_at = self._locate()
-                self._captures[stream].add(stream, captured)
+                self._add_to_capture(stream, task, origin)
             else:
                 if may_block:
                     self.machine.make_room(stream)
-                self.machine.enqueue(stream, [task], self._locate())
+                self.machine.enqueue(stream, [task], origin)
 
     def launch_side_by_side(self, stream: Stream, tasks: Sequence[Task]) -> None:
-        """None of them waits for another, and the stream goes on when all are done."""
+        """Launch tasks of which none waits for another. The stream goes on when all are done."""
         for task in tasks:
             task.check(self.memory)
         with self.machine.lock:
@@ -115,10 +135,10 @@ class Host:
             )
             self.machine.make_room(stream)
             stream.raise_if_failed()
-            start, line = stream.end, self._locate()
+            start = stream.end
             for index, task in enumerate(tasks, 1):
-                track = stream.track.lane(index)
-                self._lanes.add(lane := Stream(track.name, track))
+                line, track = self._prepare(stream, task), stream.track.lane(index)
+                self._lanes.add(lane := Stream(track, track.name))
                 self.machine.enqueue(lane, [WaitFor(start, "earlier work"), task], line)
                 self.machine.enqueue(stream, [WaitFor(lane.end, f"the end of {task.name}")], line)
 
@@ -130,12 +150,14 @@ class Host:
     def synchronize_stream(self, stream: Stream) -> None:
         self._refuse_if_capturing([stream])
         with self.machine.lock:
+            self._catch_up(stream.track.card)
             self._wait([stream.end])
 
     def synchronize_device(self, device: int) -> None:
         with self.machine.lock:
             streams = [stream for stream, its_device in self._devices.items() if its_device == device]
             self._refuse_if_capturing(streams)
+            self._catch_up(self.card(device))
             self._wait([stream.end for stream in streams])
 
     # Events
@@ -148,6 +170,8 @@ class Host:
                 stamp = Timestamp()
                 self.launch(stream, stamp)
                 event.point, event.stamp = stream.end, stamp
+                if event.housekeeping and self._checked:
+                    self._checked.lifetimes.allocator_recorded_event(stream, self._next_number())
 
     def wait_event(self, stream: Stream, event: Event) -> None:
         with self.machine.lock:
@@ -165,7 +189,13 @@ class Host:
                 graph.add(stream, point)
 
     def query_event(self, event: Event, housekeeping: bool = False) -> bool:
-        return self._poll(self._points_of(event), housekeeping or event.housekeeping)
+        points = self._points_of(event)
+        if not (housekeeping or event.housekeeping):
+            return self._poll(points)
+        with self.machine.lock:
+            if (reached := self.machine.poll(points)) and self.machine.checker:
+                self.machine.checker.host_glimpsed(self._track, points, by_allocator=event.housekeeping)
+            return reached
 
     def synchronize_event(self, event: Event) -> None:
         self._wait(self._points_of(event))
@@ -187,6 +217,9 @@ class Host:
             graph = Graph(name, stream, mode, threading.get_ident())
             self._take_stream(graph, self._devices[stream])
             self._captures[stream] = graph
+            if self._checked:
+                self._catch_up(stream.track.card)
+                self._checked.lifetimes.capture_began(graph)
             return graph
 
     def end_capture(self, stream: Stream) -> Graph:
@@ -197,6 +230,9 @@ class Host:
             require(same_thread, "the capture began on another thread", Code.CAPTURE_WRONG_THREAD)
             graph.capturing = False
             self._captures = {each: its for each, its in self._captures.items() if its is not graph}
+            if self._checked:
+                self._catch_up(stream.track.card)
+                self._checked.lifetimes.capture_ended(graph)
             graph.check_complete()
             return graph
 
@@ -211,7 +247,7 @@ class Host:
             require(not graph.capturing, f"{graph.name} is still being captured", Code.STREAM_CAPTURED)
             self.machine.make_room(stream)
             stream.raise_if_failed()
-            lanes, line = graph.instantiate(stream.end), self._locate()
+            lanes, line = graph.instantiate(stream.end), self._arrive(stream.track.card)
             origin, tasks = next(iter(lanes.items()))
             finished = WaitFor(origin.point(len(tasks)), "the end of a replay")
             self._lanes.update(lanes)
@@ -242,7 +278,7 @@ class Host:
         return previous
 
     def access_now(self, task: Task) -> None:
-        """Declares a synchronous copy or fill. It is not captured, so a capture's mode decides if it is allowed."""
+        """Declare a synchronous copy or fill. It is not captured, so a capture's mode decides if it is allowed."""
         mode = getattr(self._thread, "mode", CaptureMode.GLOBAL)
         for graph in list(self._captures.values()):
             own = graph.thread == threading.get_ident() and CaptureMode.RELAXED not in (mode, graph.mode)
@@ -253,13 +289,85 @@ class Host:
             with self.machine.lock:
                 self.machine.checker.host_touched(self._track, task, self._locate())
 
+    # What the checker needs to know, beyond CANN's work
+
+    @property
+    def pinned(self) -> PinnedMemory | None:
+        return self._checked.pinned if self._checked else None
+
+    def releasing(self, span: Span, unmaps: bool) -> None:
+        """Declare that memory is about to be freed or unmapped. Neither waits for the tasks that use it."""
+        with self.machine.lock:
+            origin = self._locate()
+            place = f" at {origin.line}" if origin else ""
+            self.memory.releases.append((span, f"{'unmapped' if unmaps else 'freed'}{place}"))
+            if self.machine.checker:
+                task = Task("unmapping" if unmaps else "free", writes=[span])
+                self.machine.checker.host_touched(self._track, task, origin)
+
+    def trapped(self, address: int, writes: bool) -> None:
+        """Declare a load or a store of the host's own."""
+        with self.machine.lock:
+            if self.machine.checker:
+                self.machine.checker.host_trapped(self._track, address, writes, self._locate())
+
+    def share_memory_with(self, others: Iterable["Host"]) -> None:
+        with self.machine.lock:
+            if self.machine.checker:
+                self.machine.checker.share(self._track, [each._track for each in others])
+
+    def note_block(self, device: int, event: BlockEvent) -> None:
+        """Declare an allocation or a free of the caching allocator. It counts from the first later call on."""
+        if self._checked:
+            self._checked.lifetimes.blocks.pending[self.cards[device]].append(event)
+
+    def note_pools(self, segments: Iterable[tuple[Span, Hashable]]) -> None:
+        """Declare all the segments that belong to private pools, each with its pool."""
+        if self._checked:
+            self._checked.lifetimes.blocks.pools = sorted(segments, key=lambda each: each[0])
+
+    def _prepare(self, stream: Stream, task: Task) -> Origin | None:
+        if task.is_collective and stream in self._unnamed and self._checked:
+            self.name_stream(stream, "a process group's stream", is_process_groups=True)
+        return self._arrive(stream.track.card)
+
+    def _arrive(self, card: int | None) -> Origin | None:
+        """Return the place of the call that is being made, once the checker knows the blocks as they were there."""
+        origin = self._locate()
+        if origin and self._checked and self._checked.lifetimes.blocks.pending[card]:
+            self._checked.lifetimes.catch_up(card, self._next_number(), origin.moment)
+        return origin
+
+    def _catch_up(self, card: int | None) -> None:
+        """This is for calls before which torch_npu empties its task queue, so that no task is still on its way."""
+        if self._checked:
+            self._checked.lifetimes.catch_up(card, self._next_number())
+
+    def _next_number(self) -> int:
+        return self.machine.checker.next_number() if self.machine.checker else 0
+
+    def _add_to_capture(self, stream: Stream, task: Task, origin: Origin | None) -> None:
+        captured = copy.copy(task)  # The caller may launch it again, from another line.
+        captured.captured_at = origin
+        if self._checked:
+            self._checked.lifetimes.captured(stream, captured, self._next_number())
+        self._captures[stream].add(stream, captured)
+
+    def _add_to_update(self, stream: Stream, task: Task) -> None:
+        if not isinstance(task, Kernel):
+            raise DeviceError(Code.TASK_GROUP, f"an update takes only kernels, not {task.name}")
+        (group, kernels), kernel = self._updates[stream], copy.copy(task)
+        if self._checked:
+            self._checked.lifetimes.updated(group.graph, kernel)
+        kernels.append(kernel)
+
     def _wait(self, points: Sequence[Point]) -> None:
         self.machine.wait(points)
         self.machine.seen_by(self._track, points)
 
-    def _poll(self, points: Sequence[Point], housekeeping: bool = False) -> bool:
+    def _poll(self, points: Sequence[Point]) -> bool:
         if reached := self.machine.poll(points):
-            self.machine.seen_by(self._track, points, housekeeping)
+            self.machine.seen_by(self._track, points)
         return reached
 
     def _take_stream(self, user: Stream | Graph, device: int) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from .checker.checker import Checker
 from .checker.clocks import HostTrack, Track
 from .config import MachineConfig
-from .errors import Code, DeviceError, is_model_gap
-from .findings import Finding, Origin
+from .errors import Code, DeviceError, MemoryFault, is_model_gap
+from .findings import Finding, Origin, RacingAccess
 from .memory import Memory
 from .schedules import Schedule, schedule_for
 from .tasks import Missing, Point, Stream, Task, Wait
@@ -22,13 +22,13 @@ class Machine:
         self.config = config or MachineConfig()
         self.memory = Memory(self.config.card_bytes, self.config.perturbed)
         self.streams_taken: Counter[int] = Counter()
-        """By card."""
+        """How many streams of each card are in use."""
         self.lock = threading.Condition()
         self._findings: dict[Finding, None] = {}
         self._schedule = schedule or schedule_for(self.config.schedule)
         self._busy: dict[Stream, None] = {}
         self._stuck: list[tuple[Track, str]] = []
-        self.checker = Checker(self.memory, self.note, self.config.timeline_tasks) if self.config.checked else None
+        self.checker = Checker(self.memory, self.config.timeline_tasks) if self.config.checked else None
 
     def is_full(self, stream: Stream) -> bool:
         return len(stream.queue) >= self.config.queue_depth
@@ -52,12 +52,10 @@ class Machine:
                 self._step(chosen)
             self.lock.notify_all()
 
-    def seen_by(self, host: HostTrack, points: Sequence[Point], housekeeping: bool = False) -> None:
-        """The host has learnt that the points were reached."""
+    def seen_by(self, host: HostTrack, points: Sequence[Point]) -> None:
+        """Note that the host has learnt that the points were reached."""
         with self.lock:
-            if self.checker and housekeeping:
-                self.checker.host_glimpsed(host, points)
-            elif self.checker:
+            if self.checker:
                 self.checker.host_saw(host, points, self._busy)
 
     def poll(self, points: Sequence[Point]) -> bool:
@@ -89,31 +87,30 @@ class Machine:
             if not self.lock.wait_for(arrived, self.config.peer_seconds):
                 raise self._report(Finding("stall", describe()))
 
-    def abandon(self, streams: Iterable[Stream], failure: DeviceError) -> None:
-        """Drop the streams' work. Whoever waits for it gets `failure`."""
+    def abandon(self, streams: Iterable[Stream], failure: DeviceError, is_orderly: bool = False) -> None:
+        """Drop the streams' work. Whoever waits for it gets `failure`. It is orderly if their host is done with them."""
         with self.lock:
             for stream in streams:
                 stream.failure = stream.failure or failure
                 stream.queue.clear()
                 self._busy.pop(stream, None)
                 if self.checker:
-                    self.checker.abandon(stream)
+                    self.checker.abandon(stream, has_failed=not is_orderly)
             self.lock.notify_all()
 
     def note(self, finding: Finding) -> None:
         with self.lock:
             self._findings[finding] = None
 
-    def take_findings(self) -> list[Finding]:
-        """Those made since the last time of asking, each once."""
+    def take_findings(self, with_warnings: bool = False) -> list[Finding]:
+        """Return those made since the last time of asking, each once."""
         with self.lock:
             taken, self._findings = self._findings, {}
-            if self.checker:
-                self.checker.report_again()
-            return list(taken)
+            checked = self.checker.take_findings() if self.checker else []
+            return [*(each for each in checked if with_warnings or each.kind != "warning"), *taken]
 
     def trace(self) -> str | None:
-        """The timeline as JSON, if the machine is checked."""
+        """Return the timeline as JSON, if the machine is checked."""
         with self.lock:
             waiting = [(stream.track, f"not run: {self._state_of(stream)}") for stream in self._busy]
             return self.checker.timeline.as_json([*self._stuck, *waiting]) if self.checker else None
@@ -125,9 +122,9 @@ class Machine:
                 self.checker.timeline.clear()
 
     def describe(self) -> str:
-        """What each stream that has work is waiting for."""
+        """Say what each stream that has work is waiting for."""
         with self.lock:
-            return self._describe(self._busy) or "no stream has work queued"
+            return "; ".join(f"{each.name} {self._state_of(each)}" for each in self._busy) or "no stream has work queued"
 
     def _pending(self, points: Sequence[Point]) -> list[Stream]:
         for point in points:
@@ -144,7 +141,7 @@ class Machine:
             return True  # It is ready to fail.
 
     def _needed_by(self, streams: Sequence[Stream]) -> Iterator[Stream]:
-        """The streams, then those that they wait for, and so on."""
+        """Yield the streams, then those that they wait for, and so on."""
         seen = set(streams)
         frontier = deque(streams)
         while frontier:
@@ -185,8 +182,15 @@ class Machine:
     def _failure_of(self, task: Task, stream: Stream, error: Exception) -> DeviceError:
         if isinstance(error, DeviceError) and error.code in (Code.TASK_FAILED, Code.SYNC_TIMEOUT):
             return error  # Passed on from the stream that this one waited for.
-        text = f"{task.name} on {stream.name} failed: {error}"
-        return self._report(Finding("failure", text, is_model_gap=is_model_gap(error)))
+        lines = [f"{task.name} on {stream.name} failed: {error}", *_places_of(stream)]
+        if not isinstance(error, MemoryFault):
+            return self._report(Finding("failure", "\n  ".join(lines), is_model_gap=is_model_gap(error)))
+        origin, span = stream.issues[0].origin if stream.issues else None, error.span
+        access = RacingAccess(task.name, stream.name, origin, task.captured_at, *span[:2], span in task.writes)
+        finding = Finding("failure", "\n  ".join(lines), (access,))
+        if self.checker and self.checker.explain_fault(stream):
+            return DeviceError(Code.TASK_FAILED, str(finding))
+        return self._report(finding)
 
     def _sit_out(self, pending: Sequence[Stream], deadlines: dict[Missing, float]) -> None:
         """Nothing that the wait needs can run: let other hosts issue what is missing, or give up."""
@@ -197,7 +201,7 @@ class Machine:
             self._step(other)
             return
         if not missing:
-            self._give_up(stuck, Finding("deadlock", self._describe(stuck)))
+            self._give_up(stuck, Finding("deadlock", f"streams wait for one another{self._describe(stuck)}"))
             return
         # Each has its own clock: a long wait for a rank says nothing about a flag that the rank then waits for.
         awaited = Missing.PEER if Missing.PEER in missing else Missing.FLAG
@@ -206,14 +210,16 @@ class Machine:
         if left > 0:
             self.lock.wait(left)
         else:
-            self._give_up(stuck, Finding("stall", f"no progress for {patience:g} s: {self._describe(stuck)}"))
+            self._give_up(stuck, Finding("stall", f"no progress for {patience:g} s{self._describe(stuck)}"))
 
     def _give_up(self, stuck: Sequence[Stream], finding: Finding) -> None:
         self._stuck += [(stream.track, f"{finding.kind}: {self._state_of(stream)}") for stream in stuck]
         self.abandon(stuck, self._report(finding))
 
     def _describe(self, streams: Iterable[Stream]) -> str:
-        return "; ".join(f"{stream.name} {self._state_of(stream)}" for stream in streams)
+        """Give each stream a paragraph, with the place of the task that it is stuck at."""
+        paragraphs = ("\n    ".join([each.name, self._state_of(each), *_places_of(each)]) for each in streams)
+        return "".join(f"\n  {each}" for each in paragraphs)
 
     def _state_of(self, stream: Stream) -> str:
         wait = self._wait_of(stream)
@@ -222,3 +228,12 @@ class Machine:
     def _report(self, finding: Finding) -> DeviceError:
         self.note(finding)
         return DeviceError(Code.TASK_FAILED if finding.kind == "failure" else Code.SYNC_TIMEOUT, str(finding))
+
+
+def _places_of(stream: Stream) -> Iterator[str]:
+    """Yield the lines of Python behind the stream's next task. Only a checked machine knows them."""
+    captured_at = stream.queue[0].captured_at
+    if captured_at:
+        yield f"captured at {captured_at.line}"
+    if stream.issues and (origin := stream.issues[0].origin):
+        yield f"{'replayed at' if captured_at else 'at'} {origin.line}"

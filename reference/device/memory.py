@@ -3,33 +3,37 @@
 import bisect
 import contextlib
 import ctypes
-import gc
-import mmap
-import os
-import sys
-import tempfile
 import threading
 import weakref
 import zlib
+from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
-from typing import IO
 
 import numpy
 import torch
 
-from .errors import Code, DeviceError, require
+from .address_space import (
+    ADDRESS_SPACE,
+    ALLOCATED_SPACE,
+    BASE_ADDRESS,
+    Allocation,
+    Region,
+    Window,
+    round_up,
+    sparse_file,
+)
+from .errors import Code, DeviceError, MemoryFault, require
 from .kernels.rounding import Rounding
 from .spans import Span, strided_span
 
-BASE_ADDRESS = 0x2000_0000_0000
-# Expandable segments reserve more than a whole card for each stream and pool.
-ADDRESS_SPACE = 4 << 40
-ALIGNMENT = 2 << 20
+__all__ = ["Memory", "TensorView", "round_up"]
+
 POISON_LIMIT = 2 << 20
 """How much of each fresh allocation is filled with 0xFF, a NaN in every floating-point type."""
-_MFD_CLOEXEC = 1
+_FIRST_RESERVED = BASE_ADDRESS + ALLOCATED_SPACE
 _KEPT_TENSORS = 4096
+_KEPT_RELEASES = 4096
 
 
 @dataclass(frozen=True)
@@ -46,78 +50,91 @@ class TensorView:
         return strided_span(self.address, self.dtype.itemsize, self.shape, self.strides)
 
 
-@dataclass
-class Allocation:
-    address: int
-    size: int
-    card: int | None
-    """None for pinned host memory."""
-    charged: int
-    """The bytes counted against the card. A reservation has none of its own."""
-
-
-def _sparse_file() -> IO[bytes]:
-    # Through libc, as conda's builds of Python lack os.memfd_create.
-    memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)
-    descriptor = memfd_create(b"npu-cts-memory", _MFD_CLOEXEC) if memfd_create else -1
-    return os.fdopen(descriptor, "r+b") if descriptor >= 0 else tempfile.TemporaryFile()
-
-
-def _map(file: IO[bytes]) -> mmap.mmap:
-    try:
-        return mmap.mmap(file.fileno(), ADDRESS_SPACE)
-    except OSError:
-        # A process has room for about thirty of these, and dead ones may be waiting for the collector.
-        gc.collect()
-        return mmap.mmap(file.fileno(), ADDRESS_SPACE)
-
-
 class Memory:
     def __init__(self, card_bytes: int, perturbed: bool = False) -> None:
         self.card_bytes = card_bytes
         self.rounded = Rounding(perturbed)
         """What a kernel stores, given what it has computed."""
-        self.file = _sparse_file()
-        self.file.truncate(ADDRESS_SPACE)
+        self.file = sparse_file()
         weakref.finalize(self, self.file.close)
-        self._bytes = _map(self.file)
-        if sys.platform == "linux":
-            self._bytes.madvise(mmap.MADV_DONTDUMP)
-        self._mapped_at = ctypes.addressof(ctypes.c_char.from_buffer(self._bytes))
+        # A process has room for few whole address spaces, so each reservation gets a window of its own.
+        self._window = Window(self.file, BASE_ADDRESS, ALLOCATED_SPACE)
+        self._allocations = Region(BASE_ADDRESS, _FIRST_RESERVED)
+        self._reservations = Region(_FIRST_RESERVED, BASE_ADDRESS + ADDRESS_SPACE)
+        self._aliases: list[tuple[int, int, int]] = []
+        """The address, size and source of each mapping that shows another's bytes, in order."""
         self._lock = threading.RLock()
-        self._live: list[Allocation] = []
         self._used: dict[int, int] = {}
-        self._cursor = BASE_ADDRESS
         self._tensors: dict[TensorView, torch.Tensor] = {}
+        self.releases: deque[tuple[Span, str]] = deque(maxlen=_KEPT_RELEASES)
+        """The latest memory to be taken away, each with how and where, so that a fault can say."""
         self.frees = 0
         """While this stays the same, a span that passed the check would pass it again."""
 
     def allocate(self, size: int, card: int | None) -> int:
+        require(size > 0, "an allocation needs at least one byte")
         with self._lock:
+            address = self._allocations.room_for(size)
             self.charge(card, size)
-            try:
-                address = self._place(size, card, charged=size)
-            except DeviceError:
-                self.charge(card, -size)
-                raise
+            self._allocations.add(Allocation(address, size, card, size, self._window))
         self.poison(Span(address, size))
         return address
 
-    def reserve(self, size: int, card: int | None) -> int:
-        """Take addresses only. The caller charges for the pages that it maps there."""
+    def reserve(self, size: int, card: int | None, needs_mapping: bool = False) -> int:
+        """Take addresses only, and leave it to the caller to charge for pages.
+
+        With `needs_mapping`, only what has been given to `map` may be touched.
+        """
+        require(size > 0, "a reservation needs at least one byte")
         with self._lock:
-            return self._place(size, card, charged=0)
+            address = self._reservations.room_for(size)
+            holes = [(address, address + size)] if needs_mapping else []
+            self._reservations.add(Allocation(address, size, card, 0, Window(self.file, address, size), holes))
+        return address
+
+    def map(self, span: Span, card: int | None, source: int | None = None) -> None:
+        """Put pages behind part of a reservation: fresh ones, or those that are mapped at `source` already."""
+        with self._lock:
+            reservation = self._reservations.find(span.address)
+            if reservation is None:
+                raise DeviceError(Code.INVALID_ARGUMENT, f"{span.address:#x} is not a reserved address")
+            reservation.fill_hole(span.address, span.size)
+            reservation.card = card
+            if source is None:
+                self.poison(span)
+            else:
+                reservation.window.show(span.address, span.size, source)
+                bisect.insort(self._aliases, (span.address, span.size, source))
+
+    def unmap(self, span: Span) -> None:
+        with self._lock:
+            reservation = self._reservations.find(span.address)
+            assert reservation is not None
+            if (original := self.original(span)) == span:
+                self.discard(span)
+            else:
+                self._aliases.remove((span.address, span.size, original.address))
+                reservation.window.show(span.address, span.size, span.address)
+            reservation.make_hole(span.address, span.size)
+            self._forget_checks()
+
+    def original(self, span: Span) -> Span:
+        """Return the span at the addresses where its pages were first mapped, so that all their users agree."""
+        if index := bisect.bisect_left(self._aliases, (span.address + 1,)):
+            address, size, source = self._aliases[index - 1]
+            if span.address < address + size:
+                return span._replace(address=source + span.address - address)
+        return span
 
     def free(self, address: int) -> None:
         with self._lock:
             allocation = self.find(address)
             if allocation is None or allocation.address != address:
                 raise DeviceError(Code.INVALID_ARGUMENT, f"{address:#x} is not the start of an allocation")
-            self._live.remove(allocation)
-            self.frees += 1
-            self._tensors.clear()
-            self.charge(allocation.card, -allocation.charged)
             self.discard(Span(address, allocation.size))
+            self._region_of(address).live.remove(allocation)
+            self._forget_checks()
+            self.charge(allocation.card, -allocation.charged)
 
     def charge(self, card: int | None, size: int) -> None:
         if card is None:
@@ -132,18 +149,16 @@ class Memory:
 
     def find(self, address: int) -> Allocation | None:
         with self._lock:
-            index = bisect.bisect_right(self._live, address, key=lambda each: each.address) - 1
-            if index >= 0 and address < self._live[index].address + self._live[index].size:
-                return self._live[index]
-            return None
+            return self._region_of(address).find(address)
 
     def check(self, span: Span) -> Allocation | None:
         if span.size == 0:
             return None
         found = self.find(span.address)
         if found is None or span.address + span.size > found.address + found.size:
-            reason = f"{span.size} bytes at {span.address:#x} are not inside one live allocation"
-            raise DeviceError(Code.INVALID_ARGUMENT, reason)
+            raise self._fault(span, "are not inside one live allocation")
+        if found.holes and found.has_hole_in(span.address, span.size):
+            raise self._fault(span, "are not mapped")
         return found
 
     def poison(self, span: Span) -> None:
@@ -151,32 +166,31 @@ class Memory:
 
     def discard(self, span: Span) -> None:
         """Give the pages back to the operating system."""
-        if sys.platform == "linux":
-            self._bytes.madvise(mmap.MADV_REMOVE, span.address - BASE_ADDRESS, span.size)
+        self._window_at(span.address).discard(span.address, span.size)
 
     def fill(self, span: Span, byte: int) -> None:
-        self.check(span)
-        ctypes.memset(self._local(span.address), byte, span.size)
+        if self.check(span):
+            ctypes.memset(self._local(span.address), byte, span.size)
 
     def copy(self, target: int, source: Span) -> None:
-        self.check(source)
-        self.check(Span(target, source.size))
-        ctypes.memmove(self._local(target), self._local(source.address), source.size)
+        if self.check(source) and self.check(Span(target, source.size)):
+            ctypes.memmove(self._local(target), self._local(source.address), source.size)
 
     def read(self, span: Span) -> bytes:
-        self.check(span)
-        return ctypes.string_at(self._local(span.address), span.size)
+        return ctypes.string_at(self._local(span.address), span.size) if self.check(span) else b""
 
     def write(self, address: int, data: bytes) -> None:
-        self.check(Span(address, len(data)))
-        ctypes.memmove(self._local(address), data, len(data))
+        if self.check(Span(address, len(data))):
+            ctypes.memmove(self._local(address), data, len(data))
 
     def digest(self, span: Span) -> int:
-        """Freed memory stays mapped, so this needs no check."""
+        """Return a checksum of the bytes, or 0 if their reservation is gone."""
+        if span.address >= _FIRST_RESERVED and self.find(span.address) is None:
+            return 0
         return zlib.crc32(numpy.ascontiguousarray(span.as_array(self._local(span.address))).data)
 
     def tensor(self, view: TensorView) -> torch.Tensor:
-        """A CPU tensor over the bytes of `view`. Making one costs more than a small kernel, so some are kept."""
+        """Return a CPU tensor over the bytes of `view`. Making one costs more than a small kernel, so some are kept."""
         tensor = self._tensors.get(view)
         if tensor is None:
             if len(self._tensors) >= _KEPT_TENSORS:
@@ -188,46 +202,48 @@ class Memory:
 
     def buffer(self, span: Span) -> ctypes.Array[ctypes.c_char]:
         self.check(span)
-        return (ctypes.c_char * span.size).from_buffer(self._bytes, span.address - BASE_ADDRESS)
+        window = self._window_at(span.address)
+        return (ctypes.c_char * span.size).from_buffer(window.bytes, span.address - window.address)
 
     def view_of(self, tensor: torch.Tensor) -> TensorView | None:
-        """Where a CPU tensor lies in this memory, or None if it is pageable."""
-        address = tensor.data_ptr() - self._mapped_at + BASE_ADDRESS
-        if self.find(address) is None:
-            return None
-        return TensorView(address, tensor.dtype, tuple(tensor.shape), tensor.stride())
+        """Return where a CPU tensor lies in this memory, or None if it is pageable."""
+        for window in (self._window, *(each.window for each in self._reservations.live)):
+            offset = tensor.data_ptr() - window.start
+            if 0 <= offset < window.size and self.find(window.address + offset) is not None:
+                return TensorView(window.address + offset, tensor.dtype, tuple(tensor.shape), tensor.stride())
+        return None
 
     def _new_tensor(self, view: TensorView) -> torch.Tensor:
         span = view.span
         if span.size == 0:
             return torch.empty(view.shape, dtype=view.dtype)
         self.check(span)
-        count, offset = span.size // view.dtype.itemsize, span.address - BASE_ADDRESS
-        flat = torch.frombuffer(self._bytes, dtype=view.dtype, count=count, offset=offset)
+        window = self._window_at(span.address)
+        count, offset = span.size // view.dtype.itemsize, span.address - window.address
+        flat = torch.frombuffer(window.bytes, dtype=view.dtype, count=count, offset=offset)
         return flat.as_strided(view.shape, view.strides)
 
+    def _region_of(self, address: int) -> Region:
+        return self._allocations if address < _FIRST_RESERVED else self._reservations
+
+    def _window_at(self, address: int) -> Window:
+        if address < _FIRST_RESERVED:
+            return self._window
+        if (reservation := self.find(address)) is None:
+            raise self._fault(Span(address, 1), "are not inside one live allocation")
+        return reservation.window
+
     def _local(self, address: int) -> int:
-        return self._mapped_at + address - BASE_ADDRESS
+        return self._window_at(address).local(address)
 
-    def _place(self, size: int, card: int | None, charged: int) -> int:
-        require(size > 0, "an allocation needs at least one byte")
-        # Addresses are reused as late as possible, so that a use after free is an error.
-        address = self._gap(self._cursor, size) or self._gap(BASE_ADDRESS, size)
-        if address is None:
-            raise DeviceError(Code.OUT_OF_MEMORY, f"no {size} contiguous bytes of address space are left")
-        bisect.insort(self._live, Allocation(address, size, card, charged), key=lambda each: each.address)
-        self._cursor = address + size
-        return address
+    def _forget_checks(self) -> None:
+        self.frees += 1
+        self._tensors.clear()
 
-    def _gap(self, start: int, size: int) -> int | None:
-        address = round_up(start, ALIGNMENT)
-        first = max(bisect.bisect_right(self._live, address, key=lambda each: each.address) - 1, 0)
-        for taken in self._live[first:]:
-            if address + size <= taken.address:
-                break
-            address = max(address, round_up(taken.address + taken.size, ALIGNMENT))
-        return address if address + size <= BASE_ADDRESS + ADDRESS_SPACE else None
-
-
-def round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
+    def _fault(self, span: Span, state: str) -> MemoryFault:
+        reason = f"{span.size} bytes at {span.address:#x} {state}"
+        if how := next((how for released, how in reversed(list(self.releases)) if released.overlaps(span)), None):
+            reason = f"the memory was {how}: {reason}"
+        fault = MemoryFault(Code.INVALID_ARGUMENT, reason)
+        fault.span = span
+        return fault

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 
+from .checker.blocks import Block
 from .checker.clocks import Stamp, Track
 from .errors import DeviceError
 from .findings import Origin
@@ -24,19 +25,23 @@ class Issue:
     follows: Stamp
     """All that the host had done or waited for by then."""
     glimpsed: Stamp
-    digests: dict[Span, int] = field(default_factory=dict)
-    """Of the pinned memory that it will read."""
-    rewrites: list[tuple[Span, int, Issue]] = field(default_factory=list)
-    """What the host had since put there, each time that it issued a write to a flag."""
+    heard: Sequence[Stamp] = ()
+    """All that the hosts with which it shares memory had waited for by then. They may have told it so."""
+    blocks: Sequence[Block] = ()
     ran: Stamp | None = None
+
+    def is_before(self, *stamps: Stamp) -> bool:
+        """Tell whether the task has run, and one of these moments is certain to follow it."""
+        return self.ran is not None and any(each.follows(self.ran) for each in stamps)
 
 
 @dataclass(eq=False, repr=False)
 class Stream:
     """A queue of tasks that run in order. Nothing orders two streams but the waits in them."""
 
-    name: str
     track: Track
+    replayed: str | None = None
+    """Which graph and lane it runs, if it exists only for one replay."""
     queue: deque[Task] = field(default_factory=deque)
     issues: deque[Issue] = field(default_factory=deque)
     """One for each queued task, if the machine is checked."""
@@ -46,11 +51,15 @@ class Stream:
     _points_ahead: dict[int, Point] = field(default_factory=dict)
 
     @property
+    def name(self) -> str:
+        return self.replayed or self.track.name
+
+    @property
     def end(self) -> Point:
         return self.point(self.completed + len(self.queue))
 
     def point(self, position: int) -> Point:
-        """For a position that is not behind it."""
+        """Return the point at a position that the stream has not yet passed."""
         if position == self.completed:
             return Point(self, position, self.track.now)
         return self._points_ahead.setdefault(position, Point(self, position))
@@ -105,6 +114,11 @@ class Task:
     group: Span | None = None
     """Stands for the task group that it follows or patches, which the race checker treats as memory."""
     patches_group = False
+    workspace: Span | None = None
+    """The one of its writes that is scratch memory."""
+    blocks: Sequence[Block] = ()
+    """In a graph, these are the caching allocator's blocks that the program must keep for it."""
+    is_collective = False
     pinned: tuple[Span, ...] = ()
     """Those of its spans that check() found in host memory."""
     _checked_after_frees = -1
@@ -115,24 +129,24 @@ class Task:
         self.writes = tuple(writes)
 
     def check(self, memory: Memory) -> None:
-        """Raises unless all that it touches is allocated."""
+        """Raise unless all that it touches is allocated."""
         if self._checked_after_frees != (frees := memory.frees):
             places = [(span, memory.check(span)) for span in (*self.reads, *self.writes)]
             self.pinned = tuple(span for span, found in places if found and found.card is None)
             self._checked_after_frees = frees
 
     def company(self, stream: Stream) -> Sequence[Stream]:
-        """The streams whose first tasks all finish when this one runs."""
+        """Return the streams whose first tasks all finish when this one runs."""
         return (stream,)
 
     def enqueued(self, stream: Stream) -> None:
-        """Told each time that the task joins a stream: once, or once for each replay."""
+        """This is called each time that the task joins a stream: once, or once for each replay."""
 
     def ready(self, memory: Memory) -> bool:
         return True
 
     def wait(self, busy: Iterable[Stream]) -> Wait:
-        """Asked only of a task that is not ready."""
+        """Say what it waits for. This is asked only of a task that is not ready."""
         raise AssertionError(f"{self.name} never waits")
 
     def run(self, memory: Memory) -> None:
@@ -143,9 +157,15 @@ class Kernel(Task):
     """Work on memory: an operator, a copy or a fill."""
 
     def __init__(
-        self, name: str, work: Callable[[Memory], None], reads: Iterable[Span], writes: Iterable[Span]
+        self,
+        name: str,
+        work: Callable[[Memory], None],
+        reads: Iterable[Span],
+        writes: Iterable[Span],
+        workspace: Span | None = None,
     ) -> None:
         super().__init__(name, reads, writes)
+        self.workspace = workspace
         self._work = work
 
     def run(self, memory: Memory) -> None:

@@ -1,9 +1,9 @@
-"""The race checker. It follows a run, and finds the accesses that another legal order would swap."""
+"""The checker. It follows a run, and finds the accesses that another legal order would swap, or that come too late."""
 
-import functools
 import itertools
-from collections import defaultdict
+import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from ..findings import Finding, Origin
 from ..memory import Memory
@@ -11,109 +11,180 @@ from ..spans import Span
 from ..tasks import Issue, Point, Stream, Task, ValueWait, ValueWrite, WaitFor
 from .clocks import HostTrack, Stamp
 from .history import Access, History, Operation
-from .races import Race, rewritten_while_pending
+from .lifetimes import Lifetimes
+from .mistakes import Mistake, Mistakes, Race
+from .pinned import PinnedMemory
 from .timeline import Timeline
 
-MAX_RACES = 100
-"""Different ones that are reported. One missing wait in a loop can make any number."""
+
+@dataclass(eq=False)
+class HostState:
+    """What the checker remembers of one process."""
+
+    track: HostTrack
+    lifetimes: Lifetimes
+    pinned: PinnedMemory
+    history: History = field(default_factory=History)
+    peers: list["HostState"] = field(default_factory=list)
+    """The processes with which it shares memory."""
+    failed_at: float = math.inf
+    """From this place in the order of issue on its waits fail, so its races merely follow from that failure."""
 
 
 class Checker:
-    def __init__(self, memory: Memory, note: Callable[[Finding], None], timeline_tasks: int) -> None:
+    def __init__(self, memory: Memory, timeline_tasks: int) -> None:
         self.timeline = Timeline(timeline_tasks)
         self._memory = memory
-        self._note = note
         self._ticks = itertools.count(1)
         self._issues = itertools.count()
-        # Processes share no memory, so each can forget its past by itself.
-        self._histories: defaultdict[HostTrack, History] = defaultdict(History)
-        self._pinned_readers: dict[Issue, None] = {}
-        self._reported: set[object] = set()
+        self._hosts: dict[HostTrack, HostState] = {}
+        self._mistakes = Mistakes()
+
+    def next_number(self) -> int:
+        """Take the next place in the order of issue."""
+        return next(self._issues)
+
+    def take_findings(self) -> list[Finding]:
+        for host in self._hosts.values():
+            host.lifetimes.judge_the_rest()
+        return self._mistakes.take()
+
+    # What a host does
+
+    def host_came(self, track: HostTrack) -> HostState:
+        host = self._hosts[track] = HostState(track, Lifetimes(track, self._mistakes), PinnedMemory(self._memory))
+        return host
+
+    def host_left(self, track: HostTrack) -> None:
+        """Its peers keep its history, as their tasks can still race with what it never waited for."""
+        self._hosts.pop(track).lifetimes.judge_the_rest()
+
+    def share(self, track: HostTrack, others: Iterable[HostTrack]) -> None:
+        host = self._hosts[track]
+        for other in filter(None, map(self._hosts.get, others)):
+            if other is not host and other not in host.peers:
+                host.peers.append(other)
+                other.peers.append(host)
 
     def issue(self, stream: Stream, task: Task, origin: Origin | None) -> None:
-        host = stream.track.host
-        issue = Issue(next(self._issues), origin, host.now, host.glimpsed)
+        host = self._hosts[stream.track.host]
+        issue = Issue(next(self._issues), origin, host.track.now, host.track.glimpsed)
         stream.issues.append(issue)
-        if task.pinned:
-            issue.digests = {span: self._memory.digest(span) for span in task.pinned if span in task.reads}
-            self._pinned_readers[issue] = None
+        if host.peers:
+            issue.heard = [each.track.now for each in host.peers]
+        if host.lifetimes.blocks and stream.replayed is None:
+            host.lifetimes.issued(stream, task, issue)
+        # A flag is there to be polled and set while work is queued.
         if isinstance(task, ValueWrite):
-            # A host may hold a copy at a flag, fill its source, and only then set the flag.
-            for reader in self._pinned_readers:
-                now = {span: self._memory.digest(span) for span in reader.digests}
-                reader.rewrites += [(span, now[span], issue) for span in now if now[span] != reader.digests[span]]
+            host.pinned.flag_issued(issue)
+        elif task.pinned and not isinstance(task, ValueWait):
+            self._report_rewrites(host, host.pinned.issued(stream.track, task, issue))
+
+    def host_saw(self, track: HostTrack, points: Sequence[Point], busy: Iterable[Stream]) -> None:
+        """What the host issues from now on follows these points."""
+        news = [point.stamp for point in points if point.stamp and not track.now.follows(point.stamp)]
+        if not news or (host := self._hosts.get(track)) is None:
+            return
+        for stamp in news:
+            track.now = track.now.after(stamp)
+        track.now = track.now.at(next(self._ticks))
+        self.timeline.add(Operation("wait", None, 0, track.now), news, ())
+        if host.pinned.watches:
+            self._report_rewrites(host, host.pinned.release(track.now))
+        if host.history.has_grown:
+            self._forget(host, list(busy))
+
+    def host_glimpsed(self, track: HostTrack, points: Sequence[Point], by_allocator: bool) -> None:
+        for stamp in filter(None, (point.stamp for point in points)):
+            track.glimpsed = track.glimpsed.after(stamp)
+            if by_allocator and (host := self._hosts.get(track)):
+                # The pinned allocator may now hand the memory to another tensor.
+                self._report_rewrites(host, host.pinned.release(stamp))
+
+    def host_touched(self, track: HostTrack, task: Task, origin: Origin | None) -> None:
+        """The host has CANN copy, fill or release memory at once."""
+        host = self._hosts[track]
+        for span in task.pinned:
+            host.pinned.touched(span, span in task.writes)
+        self._touch_from_host(host, task, origin, track.glimpsed)
+
+    def host_trapped(self, track: HostTrack, address: int, writes: bool, origin: Origin | None) -> None:
+        """The host itself loads or stores a byte of pinned memory. It is taken to go on to the rest of that copy."""
+        host = self._hosts[track]
+        if spans := host.pinned.touched(Span(address, 1), writes):
+            span = min(spans, key=lambda each: each.size)
+            task = Task("write", writes=[span]) if writes else Task("read", reads=[span])
+            self._touch_from_host(host, task, origin, glimpsed=track.now)
+
+    # What the device does
 
     def run(self, company: Sequence[Stream], work: Callable[[Memory], None]) -> None:
         """Do the work of the tasks at the head of these streams. Only a collective has more than one."""
-        overwritten = self._pinned_reads_about_to_change(company) if self._pinned_readers else ()
         stamps = [self._begin(stream) for stream in company]
+        task, pinned = company[0].queue[0], self._hosts[company[0].track.host].pinned
+        filled = [span for span in task.pinned if span in task.writes] if task.pinned else ()
+        intact = pinned.intact_under(filled) if filled else ()
         work(self._memory)
-        for issue, span in overwritten:
-            issue.digests[span] = self._memory.digest(span)
+        if intact:
+            pinned.renew(intact)
         for stream in company:
-            self._pinned_readers.pop(stream.issues.popleft(), None)
-            for stamp in stamps:
-                stream.track.now = stream.track.now.after(stamp)
+            stream.issues.popleft()
+            if len(stamps) > 1:
+                for stamp in stamps:
+                    stream.track.now = stream.track.now.after(stamp)
 
-    def abandon(self, stream: Stream) -> None:
-        while stream.issues:
-            self._pinned_readers.pop(stream.issues.pop(), None)
+    def explain_fault(self, stream: Stream) -> bool:
+        """The stream's next task touches memory that is gone. Tell whether a freed block accounts for that."""
+        host, task, issue = self._hosts[stream.track.host], stream.queue[0], stream.issues[0]
+        operation = Operation(task.name, issue.origin, issue.number, stream.track.now, task.captured_at)
+        return bool(self._report(host.lifetimes.freed_blocks(operation, task)))
 
-    def host_saw(self, host: HostTrack, points: Sequence[Point], busy: Iterable[Stream]) -> None:
-        """What the host issues from now on follows these points."""
-        news = [point.stamp for point in points if point.stamp and not host.now.follows(point.stamp)]
-        if not news:
-            return
-        for stamp in news:
-            host.now = host.now.after(stamp)
-        host.now = host.now.at(next(self._ticks))
-        self.timeline.add(Operation("wait", None, 0, host.now), news, ())
-        if (history := self._histories[host]).has_grown:
-            pending = [stream.issues[0] for stream in busy if stream.track.host is host]
-            history.forget_until(min(pending, key=lambda each: each.number).follows if pending else host.now)
-
-    def host_glimpsed(self, host: HostTrack, points: Sequence[Point]) -> None:
-        for point in points:
-            host.glimpsed = host.glimpsed.after(point.stamp) if point.stamp else host.glimpsed
-
-    def host_touched(self, host: HostTrack, task: Task, origin: Origin | None) -> None:
-        host.now = host.now.at(next(self._ticks))
-        operation = Operation(task.name, origin, next(self._issues), host.now)
-        self.timeline.add(operation, (), self._touch(operation, task.reads, task.writes, task.pinned, host.glimpsed))
-
-    def host_left(self, host: HostTrack) -> None:
-        self._histories.pop(host, None)
-
-    def report_again(self) -> None:
-        self._reported.clear()
+    def abandon(self, stream: Stream, has_failed: bool) -> None:
+        stream.issues.clear()
+        if has_failed and (host := self._hosts.get(stream.track.host)):
+            host.failed_at = min(host.failed_at, next(self._issues))
+            host.pinned.clear()
 
     def _begin(self, stream: Stream) -> Stamp:
         task, issue, track = stream.queue[0], stream.issues[0], stream.track
+        host = self._hosts[track.host]
+
+        # The task follows its stream, what its host knew when it issued it, and what it waits for.
         stamp = track.now.after(issue.follows)
-        awaited = self._awaited_by(task, stamp)
+        awaited = self._awaited_by(host, task, stamp)
         for each in awaited:
             stamp = stamp.after(each)
         track.now = issue.ran = stamp = stamp.at(next(self._ticks))
 
-        operation = Operation(task.name, issue.origin, issue.number, stamp, task.captured_at)
-        findings = self._touch(operation, *self._footprint(task), task.pinned, issue.glimpsed)
-        for span, digest in issue.digests.items():
-            in_time = [new for its, new, flag in issue.rewrites if its == span and flag.ran and stamp.follows(flag.ran)]
-            if self._memory.digest(span) not in (digest, *in_time):
-                identity = (operation.name, operation.place, track)
-                findings += self._report(identity, functools.partial(rewritten_while_pending, operation, span))
-        self.timeline.add(operation, awaited, findings)
+        # Whatever else has touched its bytes races with it.
+        blocks = issue.blocks or task.blocks
+        operation = Operation(task.name, issue.origin, issue.number, stamp, task.captured_at, blocks)
+        freed = host.lifetimes.freed_blocks(operation, task) if task.blocks else ()
+        reads, writes = self._footprint(task)
+        if freed:
+            # That is the bug, and races with the block's next tensors would only repeat it.
+            reads, writes = ([s for s in its if not any(e.block.holds(s) for e in freed)] for its in (reads, writes))
+        found = self._touch(host, operation, reads, writes, task.pinned, issue.glimpsed, issue.heard)
+        if freed:
+            found += self._report(freed)
+        if task.pinned:
+            found += self._report_rewrites(host, host.pinned.began(issue, operation))
+        if issue.blocks and issue.number < host.failed_at:
+            host.lifetimes.began(issue, stamp)
+        self.timeline.add(operation, awaited, found)
         return stamp
 
-    def _awaited_by(self, task: Task, stamp: Stamp) -> Sequence[Stamp]:
+    def _awaited_by(self, host: HostState, task: Task, stamp: Stamp) -> Sequence[Stamp]:
         if isinstance(task, WaitFor):
             return [task.point.stamp] if task.point.stamp and task.point.stamp.track is not stamp.track else ()
         if isinstance(task, ValueWait):
-            writes = self._histories[stamp.track.host].unordered(task.reads[0], stamp, with_reads=False)
+            flag = self._memory.original(task.reads[0])
+            writes = (w for each in (host, *host.peers) for w in each.history.unordered(flag, stamp, with_reads=False))
             return sorted((each.operation.stamp for each in writes), key=lambda each: each.tick)[-1:]
         return ()
 
     def _footprint(self, task: Task) -> tuple[Sequence[Span], Sequence[Span]]:
+        """Return what the task reads and what it writes, as far as races are concerned."""
         if isinstance(task, ValueWait):
             return (), ()
         if isinstance(task, ValueWrite) and not task.changes(self._memory):
@@ -123,49 +194,66 @@ class Checker:
             return task.reads, task.writes
         return ((), (task.group,)) if task.patches_group else ((*task.reads, task.group), task.writes)
 
+    def _touch_from_host(self, host: HostState, task: Task, origin: Origin | None, glimpsed: Stamp) -> None:
+        track = host.track
+        track.now = track.now.at(next(self._ticks))
+        blocks = list(filter(None, map(host.lifetimes.blocks.holding, (*task.reads, *task.writes))))
+        operation = Operation(task.name, origin, next(self._issues), track.now, blocks=blocks)
+        heard = [each.track.now for each in host.peers]
+        found = self._touch(host, operation, task.reads, task.writes, task.pinned, glimpsed, heard)
+        self.timeline.add(operation, (), found)
+
     def _touch(
         self,
+        host: HostState,
         operation: Operation,
         reads: Sequence[Span],
         writes: Sequence[Span],
         pinned: Sequence[Span],
         glimpsed: Stamp,
-    ) -> list[str]:
-        history, findings = self._histories[operation.stamp.track.host], []
+        heard: Sequence[Stamp],
+    ) -> list[Mistake]:
+        races = []
         for spans, writing in ((writes, True), (reads, False)):
             for span in spans:
                 if span.size == 0 or (not writing and span in writes):
                     continue
-                access = Access(operation, span, writing)
-                for earlier in history.unordered(span, operation.stamp, with_reads=writing):
+                access = Access(operation, self._memory.original(span) if host.peers else span, writing)
+                for earlier in host.history.unordered(access.span, operation.stamp, with_reads=writing):
                     # An allocator hands a block on once it has seen its last use finish. The new tensor is written
                     # first: by a task, or in pinned memory by the host, which we do not see.
                     if (writing or earlier.recycled or span in pinned) and glimpsed.follows(earlier.operation.stamp):
                         earlier.recycled = True
                     else:
-                        race = Race.between(earlier, access)
-                        findings += self._report(race.identity, race.finding)
-                history.add(access)
-        return findings
-
-    def _pinned_reads_about_to_change(self, company: Sequence[Stream]) -> list[tuple[Issue, Span]]:
-        """A task may fill a pinned buffer that a later copy reads. That is not the host rewriting it."""
-        tasks = [stream.queue[0] for stream in company]
-        written = [span for task in tasks for span in task.pinned if span in task.writes]
-        return [
-            (issue, span)
-            for issue in (self._pinned_readers if written else ())
-            for span, digest in issue.digests.items()
-            if any(map(span.overlaps, written)) and digest == self._memory.digest(span)
-        ]
-
-    def _report(self, identity: object, make_finding: Callable[[], Finding]) -> list[str]:
-        """Note a race the first time that it is met. A loop meets it again and again, so it is worded only then."""
-        if identity in self._reported:
+                        races.append(Race.between(earlier, access))
+                for peer in host.peers:
+                    # Processes talk through pipes, which we do not see. So all that a peer had waited for counts.
+                    for earlier in peer.history.unordered(access.span, operation.stamp, with_reads=writing):
+                        if not any(each.follows(earlier.operation.stamp) for each in heard):
+                            races.append(Race.between(earlier, access))
+                host.history.add(access)
+        if not races:
             return []
-        if len(self._reported) >= MAX_RACES:
-            self._note(Finding("race", f"there are more than these {MAX_RACES}"))
+        failed_at = min(each.failed_at for each in (host, *host.peers))
+        return self._report([each for each in races if each.second.operation.issued < failed_at])
+
+    def _report_rewrites(self, host: HostState, reads: Sequence[Access]) -> list[Mistake]:
+        """Report what a digest has shown: the host wrote there at some time after the copy was issued."""
+        if not reads:
             return []
-        self._reported.add(identity)
-        self._note(finding := make_finding())
-        return [finding.text]
+        rewrite = Operation("write", None, next(self._issues), host.track.now)
+        races = [Race(each, Access(rewrite, each.span, writes=True)) for each in reads]
+        return self._report(races if rewrite.issued < host.failed_at else ())
+
+    def _report(self, mistakes: Sequence[Mistake]) -> list[Mistake]:
+        for mistake in mistakes:
+            self._mistakes.add(mistake)
+        return [each for each in mistakes if each.is_reported]
+
+    def _forget(self, host: HostState, busy: Sequence[Stream]) -> None:
+        """Drop the accesses that all queued and future work must follow."""
+        peers = [each.track for each in host.peers]
+        if any(stream.track.host in peers for stream in busy):
+            return
+        pending = [stream.issues[0] for stream in busy if stream.track.host is host.track]
+        host.history.forget_until(min(pending, key=lambda each: each.number).follows if pending else host.track.now)

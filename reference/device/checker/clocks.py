@@ -1,4 +1,4 @@
-"""Happens-before, as vector clocks."""
+"""Vector clocks, which say what is certain to have happened before what."""
 
 from __future__ import annotations
 
@@ -34,18 +34,48 @@ class Stamp(NamedTuple):
 
 
 class Track:
-    """Things that happen one after another: a stream's tasks, or a host's own copies and waits."""
+    """A track holds things that happen one after another: a stream's tasks, or a host's own accesses and waits."""
 
-    def __init__(self, name: str, host: HostTrack) -> None:
-        self.name = name
+    def __init__(self, label: str, host: HostTrack, card: int | None = None) -> None:
+        self._label = label
         self.host = host
+        self.card = card
+        self.is_process_groups = False
+        """Whether a process group made the stream, so that the program can wait for it only through a `work`."""
         self.now = Stamp(self, 0, {})
+        self._trunk: Track | None = None
         self._lanes: dict[int, Track] = {0: self}
 
+    @property
+    def label(self) -> str:
+        """What the user knows it as. The same stream has the same label on every rank."""
+        return f"{self._label} of {self._trunk.label}" if self._trunk else self._label
+
+    @label.setter
+    def label(self, label: str) -> None:
+        self._label = label
+
+    @property
+    def trunk(self) -> Track:
+        """The stream's own track, of which this may be a lane."""
+        return self._trunk or self
+
+    @property
+    def owner(self) -> str:
+        return self.host.label if self.card is None else f"{self.host.label} on card {self.card}"
+
+    @property
+    def name(self) -> str:
+        return self.label if self is self.host else f"{self.label} of {self.owner}"
+
     def lane(self, index: int) -> Track:
-        """For work that forks here and joins again, such as a replay. Each ends before the next, so all share these."""
+        """Return a track for work that forks here and joins again, such as a replay.
+
+        Each such piece of work ends before the next begins, so all can share these.
+        """
         if index not in self._lanes:
-            self._lanes[index] = Track(f"lane {index} of {self.name}", self.host)
+            lane = self._lanes[index] = Track(f"lane {index}", self.host, self.card)
+            lane._trunk = self
         return self._lanes[index]
 
 

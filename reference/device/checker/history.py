@@ -2,11 +2,12 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..findings import Origin, RacingAccess
 from ..spans import Span
+from .blocks import Block
 from .clocks import Stamp, Track
 
 _FEW_ACCESSES = 512
@@ -14,7 +15,7 @@ _FEW_ACCESSES = 512
 
 @dataclass(slots=True)
 class Operation:
-    """One run of a task, or one copy by a host."""
+    """An operation is one run of a task, or one access by a host."""
 
     name: str
     origin: Origin | None
@@ -22,6 +23,8 @@ class Operation:
     """Its place in the order in which work was issued."""
     stamp: Stamp
     captured_at: Origin | None = None
+    blocks: Sequence[Block] = ()
+    """The caching allocator's blocks that held its tensors when it was issued."""
 
     @property
     def place(self) -> str | None:
@@ -30,9 +33,6 @@ class Operation:
             return self.origin.line if self.origin else None
         replayed = f", replayed at {self.origin.line}" if self.origin else ""
         return f"captured at {self.captured_at.line}{replayed}"
-
-    def __str__(self) -> str:
-        return f"{self.name} on {self.stamp.track.name}" + (f" ({self.place})" if self.place else "")
 
 
 @dataclass(slots=True)
@@ -43,21 +43,29 @@ class Access:
     recycled: bool = False
     """Its memory has since gone to another tensor."""
 
+    @property
+    def track(self) -> Track:
+        return self.operation.stamp.track
+
+    @property
+    def block(self) -> Block | None:
+        return next((each for each in self.operation.blocks if each.holds(self.span)), None)
+
     def described(self) -> RacingAccess:
         """Return it as plain data, which can leave the machine's process."""
         operation, span = self.operation, self.span
         places = operation.origin, operation.captured_at
-        return RacingAccess(operation.name, operation.stamp.track.name, *places, span.address, span.size, self.writes)
+        return RacingAccess(operation.name, self.track.name, *places, span.address, span.size, self.writes)
 
 
 class _Accesses:
-    """One track's reads, or its writes. A later one stands for the earlier ones of its span."""
+    """These are one track's reads, or its writes. A later one stands for the earlier ones of its span."""
 
     def __init__(self) -> None:
         self.latest_tick = 0
         self.by_span: dict[Span, Access] = {}
         self._by_magnitude: defaultdict[int, list[Span]] = defaultdict(list)
-        """Sorted. Among spans of like size, only those that start near a range can reach into it."""
+        """Each list is sorted. Among spans of like size, only those that start near a range can reach into it."""
 
     def add(self, access: Access) -> None:
         if access.span not in self.by_span:
@@ -88,7 +96,7 @@ class History:
         self._added_until_forgetting -= 1
 
     def unordered(self, span: Span, stamp: Stamp, with_reads: bool) -> Iterator[Access]:
-        """The accesses to some of these bytes that `stamp` does not follow."""
+        """Yield the accesses to some of these bytes that `stamp` does not follow."""
         for (track, writes), accesses in self._accesses.items():
             if (writes or with_reads) and accesses.latest_tick > (known := stamp.knows_of(track)):
                 yield from accesses.overlapping(span, known)

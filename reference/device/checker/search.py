@@ -31,7 +31,7 @@ class Search:
 
 
 class _Scripted(Schedule):
-    """Makes the given choices, and after them always the first. Tasks run only while a host waits."""
+    """This schedule makes the given choices, and after them always the first. Tasks run only while a host waits."""
 
     def __init__(self, script: list[tuple[int, int]]) -> None:
         self._script = script
@@ -84,8 +84,8 @@ def search(program: Callable[[Machine], object], limit: int) -> Search:
         if not schedule.kept_to_script:
             raise ValueError("the program issues other work from run to run, so its orders cannot be listed")
         findings = machine.take_findings()
-        reasons += [str(each) for each in findings if each.kind != "race"]
-        result.races = result.races or [each.text for each in findings if each.kind == "race"]
+        reasons += [str(each) for each in findings if not each.is_from_checker]
+        result.races = result.races or [each.text for each in findings if each.is_from_checker]
         result.failures += [FailedOrder(tuple(schedule.ran), reason) for reason in reasons[:1]]
         result.orders += 1
         script = schedule.next_script()

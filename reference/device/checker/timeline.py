@@ -8,6 +8,7 @@ from typing import Any
 
 from .clocks import Stamp, Track
 from .history import Operation
+from .mistakes import Mistake
 
 _MICROSECONDS_PER_TICK = 10
 
@@ -17,22 +18,25 @@ class Timeline:
 
     def __init__(self, capacity: int) -> None:
         # Not the stamps, whose clocks would make a long timeline large.
-        self._entries: deque[tuple[int, Track, str, str | None, Sequence[int], Sequence[str]]] = deque(maxlen=capacity)
+        self._entries: deque[tuple[int, Track, str, str | None, Sequence[int], Sequence[Mistake]]]
+        self._entries = deque(maxlen=capacity)
         self._added = 0
 
-    def add(self, operation: Operation, awaited: Sequence[Stamp], findings: Sequence[str]) -> None:
+    def add(self, operation: Operation, awaited: Sequence[Stamp], mistakes: Sequence[Mistake]) -> None:
+        self._added += 1
+        if not self._entries.maxlen:
+            return
         ticks = [each.tick for each in awaited] if awaited else ()
         self._entries.append(
-            (operation.stamp.tick, operation.stamp.track, operation.name, operation.place, ticks, findings or ())
+            (operation.stamp.tick, operation.stamp.track, operation.name, operation.place, ticks, mistakes or ())
         )
-        self._added += 1
 
     def clear(self) -> None:
         self._entries.clear()
         self._added = 0
 
     def as_json(self, unfinished: Iterable[tuple[Track, str]]) -> str:
-        """`unfinished` is drawn after the end."""
+        """Return the timeline, with the `unfinished` tasks drawn after its end."""
         entries = list(self._entries)
         end = entries[-1][0] + 1 if entries else 0
         entries += [(end + index, track, name, None, (), ()) for index, (track, name) in enumerate(unfinished)]
@@ -45,9 +49,11 @@ class Timeline:
 
         spots = {tick: {**places[track], "ts": tick * _MICROSECONDS_PER_TICK} for tick, track, *_ in entries}
         arrows = itertools.count(1)
-        for tick, _, name, origin, awaited, findings in entries:
-            details = {key: text for key, text in (("line", origin), ("finding", "\n".join(findings))) if text}
-            label = f"RACE: {name}" if findings else name
+        for tick, _, name, origin, awaited, mistakes in entries:
+            findings = [each.finding() for each in mistakes if each.is_reported]
+            texts = "\n\n".join(each.text for each in findings)
+            details = {key: text for key, text in (("line", origin), ("finding", texts)) if text}
+            label = f"{findings[0].kind.upper()}: {name}" if findings else name
             events.append({"ph": "X", "name": label, **spots[tick], "dur": _MICROSECONDS_PER_TICK - 1, "args": details})
             for source in filter(spots.__contains__, awaited):
                 arrow = {"name": "wait", "cat": "wait", "id": next(arrows)}

@@ -1,0 +1,177 @@
+"""The rules about how long a tensor must live. Each process has its own, as it has its own caching allocator."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..findings import Origin
+from ..graphs import Graph
+from ..spans import Span
+from ..tasks import Issue, Point, Stream, Task
+from .blocks import Block, BlockEvent, Blocks
+from .clocks import HostTrack, Stamp
+from .history import Access, Operation
+from .mistakes import FreedSinceCapture, FreedTooSoon, Mistakes, TensorInWorkspace
+
+
+@dataclass(slots=True)
+class _SuspectFree:
+    """A block was freed while another stream than its own may still have been using it."""
+
+    block: Block
+    user: Stream
+    known: tuple[Stamp, Stamp]
+    """What the host and its housekeeping had seen finish by then."""
+    own_end: Point
+    """What the block's own stream had been given by then."""
+
+
+class Lifetimes:
+    def __init__(self, host: HostTrack, mistakes: Mistakes) -> None:
+        self.blocks = Blocks()
+        self._host = host
+        self._mistakes = mistakes
+        self._made_in_capture: dict[Graph, int | None] = {}
+        """For each capture that is under way, the address of a block that was made on its stream."""
+        self._last_allocator_event: dict[Stream, int] = {}
+        self._suspects: defaultdict[Stream, list[_SuspectFree]] = defaultdict(list)
+        """By the block's own stream, until that is given a task on a new block."""
+        self._suspects_of_task: dict[Issue, list[_SuspectFree]] = {}
+
+    def catch_up(self, card: int | None, number: int, moment: float = math.inf) -> None:
+        """Take in what the allocator did before the call at `moment`, whose place in the order of issue is `number`."""
+        pending = self.blocks.pending[card]
+        while pending and pending[0].moment < moment:
+            event = pending.popleft()
+            if event.size is None:
+                self._free(event, number)
+            else:
+                self.blocks.add(Block(event.address, event.size, event.stream, event.origin, number))
+                for graph in self._made_in_capture:
+                    if graph.origin is event.stream:
+                        self._made_in_capture[graph] = event.address
+
+    # Graphs
+
+    def capture_began(self, graph: Graph) -> None:
+        self._made_in_capture[graph] = None
+
+    def capture_ended(self, graph: Graph) -> None:
+        """A graph's pool keeps its memory for the replays, so its blocks may be freed, and are meant to be."""
+        address = self._made_in_capture.pop(graph)
+        graph.pool = None if address is None else self.blocks.pool_of(address)
+        for task in graph.tasks():
+            task.blocks = self.blocks.outside_pool(task.blocks, graph.pool)
+
+    def captured(self, stream: Stream, task: Task, number: int) -> None:
+        task.blocks = self._note_accesses(stream, task, Issue(number, task.captured_at, *[self._host.now] * 2))
+
+    def updated(self, graph: Graph, task: Task) -> None:
+        """Its workspace is not looked at: by now the graph's pool may hold other graphs' results there, on purpose."""
+        blocks = filter(None, map(self.blocks.holding, (*task.reads, *task.writes)))
+        task.blocks = self.blocks.outside_pool(blocks, graph.pool)
+
+    def freed_blocks(self, operation: Operation, task: Task) -> list[FreedSinceCapture]:
+        """Find each block of a replayed task that was freed before the replay was issued."""
+        return [
+            FreedSinceCapture(Access(operation, span, span in task.writes), block)
+            for block in task.blocks
+            if block.freed is not None and block.freed <= operation.issued
+            for span in [next(filter(block.holds, (*task.writes, *task.reads)))]
+        ]
+
+    # Streams
+
+    def issued(self, stream: Stream, task: Task, issue: Issue) -> None:
+        issue.blocks = self._note_accesses(stream, task, issue, is_queued=True)
+        if suspects := self._suspects.get(stream):
+            # Had the sizes fallen otherwise, the allocator could have given this task one of the freed blocks.
+            written = filter(None, map(self.blocks.holding, task.writes))
+            newest = max((each.made for each in written if each.stream is stream), default=-1)
+            if due := [each for each in suspects if (each.block.freed or 0) <= newest]:
+                self._suspects[stream] = suspects[len(due) :]
+                self._suspects_of_task[issue] = [each for each in due if not self._was_recorded(each)]
+
+    def allocator_recorded_event(self, stream: Stream, number: int) -> None:
+        self._last_allocator_event[stream] = number
+
+    def began(self, issue: Issue, stamp: Stamp) -> None:
+        for suspect in self._suspects_of_task.pop(issue, ()):
+            use, *_ = suspect.block.uses_elsewhere[suspect.user]
+            self._judge(suspect, is_harmless=use.is_before(stamp, issue.glimpsed))
+
+    def judge_the_rest(self) -> None:
+        """No new tensor has been written since these frees, so they have done no harm."""
+        for stream, suspects in self._suspects.items():
+            for suspect in suspects:
+                if suspect.own_end.reached and not self._was_recorded(suspect):
+                    self._judge(suspect, is_harmless=True)
+            self._suspects[stream] = [each for each in suspects if not self._is_over(each)]
+
+    def _free(self, event: BlockEvent, number: int) -> None:
+        if (block := self.blocks.remove(event.address)) is None:
+            return
+        block.freed_at, block.freed = event.origin, number
+        # During a capture the allocator puts off its events, and so does not show which streams were recorded.
+        if block.stream is not None and not self._made_in_capture:
+            known = self._host.now, self._host.glimpsed
+            for user, (use, *_) in block.uses_elsewhere.items():
+                if not use.is_before(*known):
+                    self._suspects[block.stream].append(_SuspectFree(block, user, known, block.stream.end))
+
+    def _was_recorded(self, suspect: _SuspectFree) -> bool:
+        """CANN is not told of record_stream. But at the free, the allocator records an event on each such stream."""
+        use, *_ = suspect.block.uses_elsewhere[suspect.user]
+        return self._last_allocator_event.get(suspect.user, -1) > use.number
+
+    def _is_over(self, suspect: _SuspectFree) -> bool:
+        use, *_ = suspect.block.uses_elsewhere[suspect.user]
+        return suspect.own_end.reached and use.is_before(self._host.now)
+
+    def _judge(self, suspect: _SuspectFree, is_harmless: bool) -> None:
+        use, name, span, writes = suspect.block.uses_elsewhere[suspect.user]
+        if is_harmless and suspect.own_end.stamp and use.is_before(suspect.own_end.stamp):
+            return
+        operation = Operation(name, use.origin, use.number, suspect.user.track.now)
+        self._mistakes.add(FreedTooSoon(Access(operation, span, writes), suspect.block, is_harmless))
+
+    # Workspaces
+
+    def _note_accesses(self, stream: Stream, task: Task, issue: Issue, is_queued: bool = False) -> Sequence[Block]:
+        """Return the blocks that hold the task's tensors, and report any that lie in a workspace."""
+        blocks = []
+        for spans, writes in ((task.reads, False), (task.writes, True)):
+            for span in spans:
+                block = self.blocks.holding(span) if span.size else None
+                if writes and (block is None or span is task.workspace) and span.size:
+                    self._check_scratch(stream, task, issue, span, block)
+                elif block is not None and writes:
+                    block.holds_data, block.scribbled_by = True, None
+                elif block is not None and block.scribbled_by is not None:
+                    self._mistakes.add(TensorInWorkspace(block.scribbled_by, block))
+                if block is not None:
+                    blocks.append(block)
+                    if is_queued and block.stream is not stream:
+                        block.uses_elsewhere[stream] = issue, task.name, span, writes
+        return blocks
+
+    def _check_scratch(self, stream: Stream, task: Task, issue: Issue, span: Span, holder: Block | None) -> None:
+        """Look at a write that is a workspace, or that no one live tensor holds, which only a workspace may be."""
+        overlapped = list(self.blocks.overlapping(span))
+        if not overlapped or any(self._allocated_by_call(stream, issue.origin, span)):
+            return
+        access = Access(Operation(task.name, issue.origin, issue.number, stream.track.now), span, writes=True)
+        operands = [each for each in (*task.reads, *task.writes) if each is not span]
+        if holder is None or any(map(span.overlaps, operands)):
+            self._mistakes.add(TensorInWorkspace(access, overlapped[0]))
+        elif holder.holds_data:
+            # This may be the workspace's own tensor. It is another only if the program goes on to read it.
+            holder.scribbled_by = access
+
+    def _allocated_by_call(self, stream: Stream, origin: Origin | None, span: Span) -> Iterator[bool]:
+        """An operator allocates its own workspace after its moment, and by then another thread may have freed that."""
+        for event in self.blocks.pending[stream.track.card]:
+            if origin is None or event.moment > origin.moment:
+                return
+            yield event.address == span.address and (event.size or 0) >= span.size

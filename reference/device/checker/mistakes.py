@@ -1,0 +1,293 @@
+"""The mistakes that the checker finds: which of them are the same bug, what would mend each, and how it is worded."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+from ..findings import Finding, Kind, Origin, Remedy
+from ..spans import Span
+from .blocks import Block
+from .clocks import HostTrack, Track
+from .history import Access
+
+MAX_FINDINGS = 100
+"""How many different mistakes are reported at a time."""
+
+
+class Mistake(ABC):
+    is_reported = False
+
+    @property
+    @abstractmethod
+    def identity(self) -> Hashable:
+        """This is the same each time round a loop, for each tensor of one call, and on every rank."""
+
+    @abstractmethod
+    def finding(self) -> Finding: ...
+
+
+@dataclass(eq=False)
+class Race(Mistake):
+    """A race is two accesses to the same bytes, at least one a write, that nothing orders."""
+
+    first: Access
+    """The one that was issued first."""
+    second: Access
+    repeats: dict[tuple[Track, Track], Race] = field(default_factory=dict)
+    """Its latest occurrence between each pair of tracks."""
+
+    @classmethod
+    def between(cls, one: Access, other: Access) -> Race:
+        return cls(one, other) if one.operation.issued < other.operation.issued else cls(other, one)
+
+    @property
+    def identity(self) -> Hashable:
+        return frozenset((_where(self.first), _where(self.second)))
+
+    @property
+    def tracks(self) -> tuple[Track, Track]:
+        return self.first.track, self.second.track
+
+    @property
+    def reused_block(self) -> Block | None:
+        """The first task's block, if it was freed and the second task has another tensor there."""
+        block, freed = self.first.block, None
+        if block is not None and block is not self.second.block:
+            freed = block.freed
+        return block if freed is not None and freed <= self.second.operation.issued else None
+
+    @property
+    def remedy(self) -> Remedy:
+        awaited, waiting = self.tracks
+        if awaited.host is not waiting.host:
+            return "synchronize"
+        if self.reused_block and waiting is not waiting.host:
+            return "record_stream"
+        if awaited.trunk.is_process_groups:
+            return "work.wait"
+        return "synchronize" if isinstance(waiting, HostTrack) else "wait_stream"
+
+    def is_mended_with(self, other: Race) -> bool:
+        """Tell whether the wait that `other` lacks would order this race too."""
+        waits_at = other.second.operation.issued
+        if self.tracks != other.tracks or not self.first.operation.issued < waits_at <= self.second.operation.issued:
+            return False
+        if self.remedy != other.remedy or _call(self.first) != _call(other.first):
+            return False
+        # These two mend one tensor or one collective, and not all that came before on the stream.
+        return self.remedy not in ("record_stream", "work.wait") or _where(self.first) == _where(other.first)
+
+    def finding(self) -> Finding:
+        block = self.reused_block
+        lines = [self._headline(), *_side(self.first, self.second), *_side(self.second, self.first)]
+        lines += [*(_life_of(block) if block else ()), *self._advice(), _address(self.first)]
+        if self.first.span != self.second.span:
+            lines.append(_address(self.second))
+        return _finding("race", lines, (self.first, self.second), self.remedy, block)
+
+    def _headline(self) -> str:
+        first, second = self.first.operation.name, self.second.operation.name
+        if self.first.span.address < 0:
+            return f"{first} and {second} can run in either order, so a replay can get another's update"
+        if isinstance(self.second.track, HostTrack):
+            return f"the host does not wait for {first} before its {second}"
+        return f"nothing makes {second} wait for {first}"
+
+    def _advice(self) -> list[str]:
+        awaited, waiting = (each.trunk for each in self.tracks)
+        before = f"before {_line(self.second.operation.origin) or f'the {self.second.operation.name}'}"
+        if awaited.host is not waiting.host:
+            return [
+                f"to mend it, call torch.npu.synchronize() in {awaited.host.label} before it tells the other to go on",
+                "  or record an Event(interprocess=True) there, and wait for it in the other",
+            ]
+        if self.remedy == "record_stream":
+            return _record_stream_advice(awaited)
+        if self.remedy == "work.wait":
+            return [f"to mend it, call work.wait() {before}", "  where work is what the collective returned"]
+        if self.remedy == "synchronize":
+            return [f"to mend it, call stream.synchronize() {before}", f"  where stream is {awaited.label}"]
+        advice = [
+            f"to mend it, call second.wait_stream(first) {before}",
+            f"  where first is {awaited.label}",
+            f"  and second is {waiting.label}",
+        ]
+        if self.second.writes and self.second.span.address >= 0 and self.first.block is None:
+            advice.append("  or, if a freed tensor's block was used again, call record_stream on that tensor")
+        return advice
+
+
+@dataclass(eq=False)
+class FreedSinceCapture(Mistake):
+    access: Access
+    block: Block
+
+    @property
+    def identity(self) -> Hashable:
+        return FreedSinceCapture, _line(self.block.made_at), _line(self.block.freed_at)
+
+    def finding(self) -> Finding:
+        lines = [
+            f"a replay {_verb(self.access)}s a block that was freed since its capture",
+            *_side(self.access),
+            *_life_of(self.block),
+            "to mend it, keep the tensor for as long as the graph, and put new values in with copy_()",
+            _address(self.access),
+        ]
+        return _finding("lifetime", lines, (self.access,), "keep alive", self.block)
+
+
+@dataclass(eq=False)
+class TensorInWorkspace(Mistake):
+    access: Access
+    block: Block
+
+    @property
+    def identity(self) -> Hashable:
+        return TensorInWorkspace, _where(self.access)
+
+    def finding(self) -> Finding:
+        lines = [
+            f"a live tensor lies in the workspace of {self.access.operation.name}",
+            *_side(self.access),
+            _life_of(self.block)[0],
+            "to mend it, hold a strong reference to the workspace for as long as operators are given it",
+            _address(self.access),
+        ]
+        return _finding("lifetime", lines, (self.access,), "keep alive", self.block)
+
+
+@dataclass(eq=False)
+class FreedTooSoon(Mistake):
+    """The block went back to its own stream while another may still have been using it."""
+
+    access: Access
+    block: Block
+    is_harmless: bool
+    """Whether the program happened to wait before its stream wrote any new tensor."""
+
+    @property
+    def identity(self) -> Hashable:
+        return FreedTooSoon, _where(self.access), self.is_harmless
+
+    def finding(self) -> Finding:
+        lines = [
+            "a tensor is freed while another stream may still use it",
+            *_side(self.access),
+            *_life_of(self.block),
+            "no new tensor could get its block in this run" if self.is_harmless else "a new tensor can get its block",
+            *_record_stream_advice(self.access.track),
+            _address(self.access),
+        ]
+        return _finding("warning" if self.is_harmless else "lifetime", lines, (self.access,), "record_stream", self.block)
+
+
+class Mistakes:
+    """Keeps one mistake for each bug."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, Mistake] = {}
+        self._explained: set[Hashable] = set()
+        """The identities of those that a kept one accounts for."""
+        self._racing_blocks: set[Block] = set()
+        self._is_cut_off = False
+
+    def add(self, mistake: Mistake) -> None:
+        identity = mistake.identity
+        kept = self._kept.get(identity)
+        if isinstance(mistake, Race):
+            if len(self._racing_blocks) < MAX_FINDINGS**2:
+                self._racing_blocks.update(filter(None, (mistake.first.block, mistake.second.block)))
+            if isinstance(kept, Race):
+                kept.repeats[mistake.tracks] = mistake
+            elif identity in self._explained or self._merge(mistake):
+                return
+        if kept is None and len(self._kept) >= MAX_FINDINGS:
+            self._is_cut_off |= not (isinstance(mistake, FreedTooSoon) and mistake.is_harmless)
+        elif kept is None:
+            self._kept[identity], mistake.is_reported = mistake, True
+
+    def take(self) -> list[Finding]:
+        """Return those found since the last time of asking. The same bug may then be reported again."""
+        findings = [each.finding() for each in self._kept.values() if not self._adds_nothing(each)]
+        if self._is_cut_off:
+            findings.append(Finding("race", f"there are more than these {MAX_FINDINGS}"))
+        self._kept, self._explained, self._racing_blocks, self._is_cut_off = {}, set(), set(), False
+        return findings
+
+    def _merge(self, race: Race) -> bool:
+        """Tell whether a kept race accounts for this one. If none does, drop those that this one accounts for."""
+        races = {identity: each for identity, each in self._kept.items() if isinstance(each, Race)}
+        if any(race.is_mended_with(each.repeats.get(race.tracks, each)) for each in races.values()):
+            self._explained.add(race.identity)
+            return True
+        for identity, each in races.items():
+            if each.is_mended_with(race):
+                self._kept.pop(identity).is_reported = False
+                self._explained.add(identity)
+        return False
+
+    def _adds_nothing(self, mistake: Mistake) -> bool:
+        """A tensor that is in a race has its finding already."""
+        if not isinstance(mistake, FreedTooSoon):
+            return False
+        does_harm_elsewhere = mistake.is_harmless and (FreedTooSoon, _where(mistake.access), False) in self._kept
+        return does_harm_elsewhere or mistake.block in self._racing_blocks
+
+
+def _where(access: Access) -> Hashable:
+    return access.operation.place or access.operation.name, access.track.label
+
+
+def _call(access: Access) -> str | None:
+    """torch_npu's own tasks, such as those of `capture_begin`, are not the user's to wait for."""
+    call = access.operation.origin.call if access.operation.origin else None
+    return call if call == "capture_begin" else None
+
+
+def _line(origin: Origin | None) -> str | None:
+    return origin.line if origin else None
+
+
+def _verb(access: Access) -> str:
+    return "write" if access.writes else "read"
+
+
+def _side(access: Access, other: Access | None = None) -> Iterator[str]:
+    operation, track = access.operation, access.track
+    yield f"{_verb(access)} by {'the host' if track is track.host else operation.name}"
+    if operation.captured_at:
+        yield f"  captured at {operation.captured_at.line}"
+    if operation.origin:
+        yield f"  {'replayed at' if operation.captured_at else 'at'} {operation.origin.line}"
+    if track is not track.host:
+        yield f"  on {track.label}"
+    if other is not None and other.track.host is not track.host:
+        yield f"  in {track.owner}"
+
+
+def _life_of(block: Block) -> list[str]:
+    made, freed = (_line(each) or "a place outside Python" for each in (block.made_at, block.freed_at))
+    return [f"the tensor was made at {made}", f"  and freed at {freed}"]
+
+
+def _record_stream_advice(user: Track) -> list[str]:
+    return ["to mend it, call tensor.record_stream(stream) before the free", f"  where stream is {user.label}"]
+
+
+def _address(access: Access) -> str:
+    return f"{_bytes(access.span)}, in {access.track.owner}"
+
+
+def _bytes(span: Span) -> str:
+    if span.address < 0:
+        return "a task group"
+    return f"{'parts of ' if span.steps else ''}{span.size} bytes at {span.address:#x}"
+
+
+def _finding(kind: Kind, lines: list[str], accesses: tuple[Access, ...], remedy: Remedy, block: Block | None) -> Finding:
+    made_at, freed_at = (block.made_at, block.freed_at) if block else (None, None)
+    described = tuple(each.described() for each in accesses)
+    return Finding(kind, "\n  ".join(lines), described, remedy=remedy, made_at=made_at, freed_at=freed_at)
