@@ -10,9 +10,10 @@ from npu_cts.reference.device.findings import Finding
 from . import calls
 from .clients import HANDLERS, Caller
 from .decoding import decode, skip
+from .journal import read_journal
 from .parameters import HANDLE_KINDS, Answer, Signature
 from .signatures import SIGNATURES
-from .wire import BATCH, STREAM_IS_FULL, Payload
+from .wire import BATCH, JOURNAL, STREAM_IS_FULL, Payload
 
 _HCCL_INTERNAL_ERROR = 4
 _RESULT_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f"}
@@ -20,6 +21,12 @@ _LAUNCH = Signature("the launch of an operator")
 
 
 def answer(caller: Caller, index: int, payload: Payload) -> None:
+    if index == JOURNAL:
+        wants_reply = payload.word()
+        read_journal(caller.process, payload)
+        if wants_reply:
+            caller.wire.done(0)
+        return
     signature, status, text = _LAUNCH if index == BATCH else SIGNATURES[index], 0, ""
     try:
         if index == BATCH:
@@ -33,7 +40,7 @@ def answer(caller: Caller, index: int, payload: Payload) -> None:
     except Exception:
         _refuse(caller, signature, DeviceError(Code.NOT_MODELLED, traceback.format_exc()))
     else:
-        caller.wire.done(status, text)
+        caller.done(status, text)
 
 
 def _refuse(caller: Caller, signature: Signature, error: DeviceError) -> None:
@@ -41,8 +48,11 @@ def _refuse(caller: Caller, signature: Signature, error: DeviceError) -> None:
     if error.code is Code.NOT_MODELLED:
         # Kept, so that a case which expects an error cannot pass on this one.
         caller.host.machine.note(Finding("failure", text, is_model_gap=True))
-    status = _HCCL_INTERNAL_ERROR if signature.name.startswith("Hccl") else error.code
-    caller.wire.done(status, f"npu-cts emulator: {text}")
+    status: int = error.code
+    if signature.name.startswith("Hccl") and error.code is not Code.HCCL_ARGUMENT:
+        status = _HCCL_INTERNAL_ERROR
+    # For a call from its task queue, torch_npu shows this text and not the status.
+    caller.done(status, f"npu-cts emulator: {text} (error code is {status:d})")
 
 
 def _carry_out(caller: Caller, signature: Signature, payload: Payload) -> str:

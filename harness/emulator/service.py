@@ -1,12 +1,16 @@
 """Starts the server process, and opens machines in it. Imports no torch."""
 
 import contextlib
+import ctypes
 import os
 import secrets
 import socket
 import subprocess
+import time
 from collections.abc import Mapping
 from typing import Any
+
+import psutil
 
 from npu_cts.reference.device.config import MachineConfig
 from npu_cts.reference.device.findings import Finding
@@ -15,15 +19,18 @@ from ..support.channel import Channel
 from ..support.errors import SetupError
 from ..support.interpreter import module_command
 from . import shim
-from .shim.building import build
+from .limits import check_limits
+from .shim.building import LIBRARY_FILES, build
+from .triton import toolkit
 
-_REPLY_SECONDS = 120
+_REPLY_SECONDS, _DESCRIPTION_SECONDS, _POLL_SECONDS = 120, 5, 0.2
 _BACKLOG = 1024
 
 
 class Emulator:
     def __init__(self, config: MachineConfig | None = None) -> None:
         """Its machines must all have the CANN version of `config`, which decides what the libraries export."""
+        check_limits()
         self._cann_home = build(config or MachineConfig())
         self._control, theirs = Channel.pair()
         with theirs.socket:
@@ -39,10 +46,11 @@ class Emulator:
 
     @property
     def running(self) -> bool:
-        return self._process.poll() is None
+        """A server that a signal has stopped counts as lost, since whoever calls it would wait for ever."""
+        return self._process.poll() is None and psutil.Process(self._process.pid).status() != psutil.STATUS_STOPPED
 
     def open_machine(self, config: MachineConfig) -> str:
-        """Returns its address at once. Clients that come before the server is up wait in the backlog."""
+        """Return its address at once. Clients that come before the server is up wait in the backlog."""
         address = f"npu-cts-{secrets.token_hex(12)}"
         with socket.socket(socket.AF_UNIX) as listener:
             # An abstract socket leaves no file behind, however its process ends.
@@ -59,14 +67,30 @@ class Emulator:
             self._control.send(("close", address, None))
 
     def environment(self, base: Mapping[str, str], address: str) -> dict[str, str]:
-        return shim.environment(base, self._cann_home, address)
+        """Return `base`, changed so that a program loads the stand-in libraries, and a linker finds them."""
+        for_linker = os.pathsep.join(filter(None, [str(self._cann_home / "lib64"), base.get("LIBRARY_PATH")]))
+        variables = shim.environment(base, self._cann_home, address) | toolkit.variables(self._cann_home)
+        return variables | {"LIBRARY_PATH": for_linker}
+
+    def serve_this_process(self, address: str) -> None:
+        """Put this process, and those that it starts, on a machine. The server then lasts as long as the process."""
+        os.environ.update(self.environment(os.environ, address))
+        # The loader read LD_LIBRARY_PATH when the process began, but it finds a loaded library by its name.
+        for name in LIBRARY_FILES:
+            ctypes.CDLL(str(self._cann_home / "lib64" / name))
+        # torch_npu still calls CANN after Python has closed its sockets.
+        os.dup(self._control.fileno())
 
     def describe(self, address: str) -> str:
-        return str(self._ask("describe", address))
+        """Say what each stream waits for. This explains a hang, so it must not hang itself."""
+        try:
+            return str(self._ask("describe", address, _DESCRIPTION_SECONDS))
+        except SetupError as error:
+            return str(error)
 
-    def take_findings(self, address: str) -> list[Finding]:
-        """Those made since the last time of asking."""
-        return list(self._ask("findings", address))
+    def take_findings(self, address: str, with_warnings: bool = False) -> list[Finding]:
+        """Return those made since the last time of asking."""
+        return list(self._ask("findings and warnings" if with_warnings else "findings", address))
 
     def trace(self, address: str) -> str | None:
         return self._ask("trace", address)  # type: ignore[no-any-return]
@@ -80,16 +104,23 @@ class Emulator:
         self._process.kill()
         self._process.wait()
 
-    def _ask(self, command: str, address: str) -> Any:
+    def _ask(self, command: str, address: str, seconds: float = _REPLY_SECONDS) -> Any:
+        deadline = time.monotonic() + seconds
         try:
             self._control.send((command, address, None))
-            return self._control.receive(timeout=_REPLY_SECONDS)
+            while not self._control.has_message(_POLL_SECONDS):
+                if not self.running or time.monotonic() > deadline:
+                    raise TimeoutError
+            return self._control.receive(timeout=seconds)
         except (OSError, EOFError) as error:
+            lost = self._lost()
             self.close()
-            raise self._lost() from error
+            raise lost from error
         except BaseException:
             self.close()  # The reply would be taken for that of the next question.
             raise
 
     def _lost(self) -> SetupError:
-        return SetupError(f"the emulator's server was lost (exit status {self._process.poll()})")
+        if (status := self._process.poll()) is not None:
+            return SetupError(f"the emulator's server was lost (exit status {status})")
+        return SetupError(f"the emulator's server was lost: it {'did not answer' if self.running else 'was stopped'}")

@@ -2,12 +2,13 @@
 
 A request is two words, the call's index and the size of the rest, and then each parameter: a word, a double,
 or a blob with its size before it. A reply is three words, kind, value and size. WRITE and DONE are followed
-by that many bytes, and READ is answered with them.
+by that many bytes, and READ is answered with them. WATCH is followed by that many changes, and answered with a byte.
 """
 
 import functools
 import socket
 import struct
+from collections.abc import Sequence
 
 from npu_cts.reference.device.findings import Origin
 
@@ -15,12 +16,15 @@ ABSENT = (1 << 64) - 1
 """The size of a null blob, and the index of the request with which a process introduces itself."""
 BATCH = ABSENT - 1
 """The index of a request with whether it may block, and then a stream, operator, line and arguments for each launch."""
+JOURNAL = ABSENT - 2
+"""The index of a request with whether it wants a reply, and then the entries that journal.py reads."""
 STREAM_IS_FULL = 1
-_DONE, _WRITE, _READ = range(3)
+_DONE, _WRITE, _READ, _WATCH = range(4)
 _MAX_TEXT_BYTES = 4000
 _WORD = struct.Struct("Q")
 _HEADER = struct.Struct("QQ")
 _REPLY = struct.Struct("QQQ")
+_WATCH_CHANGE = struct.Struct("QQQQ")
 
 
 class Payload:
@@ -58,12 +62,12 @@ class Wire:
         self._output: list[bytes] = []
 
     def receive(self) -> tuple[int, Payload]:
-        """Raises EOFError when the client has gone."""
+        """Return the next request, or raise EOFError when the client has gone."""
         index, size = _HEADER.unpack(self._exactly(_HEADER.size))
         return index, Payload(self._exactly(size))
 
     def read(self, address: int, size: int) -> bytes:
-        """Bytes of the client's own memory."""
+        """Return bytes of the client's own memory."""
         self._send(_REPLY.pack(_READ, address, size))
         return self._exactly(size)
 
@@ -73,6 +77,11 @@ class Wire:
             self._send(data)
         else:
             self._output.append(data)
+
+    def change_watches(self, changes: Sequence[tuple[int, int, bool, bool]]) -> None:
+        """Return once the client has changed them. Each has an address, a size, if it bars reads, and if it begins."""
+        self._send(_REPLY.pack(_WATCH, 0, len(changes)) + b"".join(_WATCH_CHANGE.pack(*each) for each in changes))
+        self._exactly(1)
 
     def done(self, status: int, text: str = "") -> None:
         encoded = text.encode(errors="replace")[:_MAX_TEXT_BYTES].decode(errors="ignore").encode()
@@ -93,8 +102,13 @@ class Wire:
         return data
 
 
-@functools.lru_cache(maxsize=4096)
 def origin_in(blob: bytes) -> Origin:
-    """Decode what put_line in the shim sends: the name of torch_npu's function or nothing, a space, and the line."""
-    call, _, line = blob.decode(errors="replace").partition(" ")
-    return Origin(line, call or None)
+    """Decode what put_place_of in the shim sends: the moment, the line's number, torch_npu's function and the file."""
+    origin, (moment,) = _origin_at(blob[_WORD.size :]), _WORD.unpack_from(blob)
+    return Origin(origin.line, origin.call, moment) if moment else origin
+
+
+@functools.lru_cache(maxsize=4096)
+def _origin_at(blob: bytes) -> Origin:
+    call, _, path = blob[_WORD.size :].decode(errors="replace").partition("\0")
+    return Origin(f"{path}:{int.from_bytes(blob[: _WORD.size], 'little', signed=True)}", call or None)

@@ -11,13 +11,13 @@ import weakref
 from dataclasses import dataclass, field
 from typing import IO
 
+from .config import ADDRESS_SPACE
 from .errors import Code, DeviceError
 
 BASE_ADDRESS = 0x2000_0000_0000
-ALLOCATED_SPACE = 4 << 40
-"""The first addresses are for plain allocations, and the rest for reservations."""
-ADDRESS_SPACE = 48 << 40
-"""An expandable segment reserves more than a whole card, and each stream of each card can have two."""
+WHOLE_SPACE = ADDRESS_SPACE + (44 << 40)
+"""Plain allocations come first, and then reservations. An expandable segment reserves more than a whole card, and
+each stream of each card can have two."""
 ALIGNMENT = 2 << 20
 _MFD_CLOEXEC = 1
 _MAP_FIXED = 0x10
@@ -34,7 +34,7 @@ def sparse_file() -> IO[bytes]:
     memfd_create = getattr(_libc, "memfd_create", None)
     descriptor = memfd_create(b"npu-cts-memory", _MFD_CLOEXEC) if memfd_create else -1
     file = os.fdopen(descriptor, "r+b") if descriptor >= 0 else tempfile.TemporaryFile()  # noqa: SIM115
-    file.truncate(ADDRESS_SPACE)
+    file.truncate(WHOLE_SPACE)
     return file
 
 
@@ -88,6 +88,8 @@ class Allocation:
     window: Window
     holes: list[tuple[int, int]] = field(default_factory=list)
     """The start and end of each range that has no pages behind it, in order."""
+    holders: int = 1
+    """How many processes have it open. It lasts until the last lets go."""
 
     def has_hole_in(self, address: int, size: int) -> bool:
         index = bisect.bisect_left(self.holes, (address + size,))
@@ -98,7 +100,9 @@ class Allocation:
         if index < 0 or self.holes[index][1] < address + size:
             raise DeviceError(Code.INVALID_ARGUMENT, f"{size} bytes cannot be mapped at {address:#x}")
         start, end = self.holes[index]
-        self.holes[index : index + 1] = [each for each in ((start, address), (address + size, end)) if each[0] < each[1]]
+        self.holes[index : index + 1] = [
+            each for each in ((start, address), (address + size, end)) if each[0] < each[1]
+        ]
 
     def make_hole(self, address: int, size: int) -> None:
         start, end = address, address + size

@@ -107,7 +107,9 @@ class Host:
 
     def destroy_stream(self, stream: Stream) -> None:
         with self.machine.lock:
-            self.machine.abandon([stream], DeviceError(Code.TASK_FAILED, f"{stream.name} was destroyed"), is_orderly=True)
+            self.machine.abandon(
+                [stream], DeviceError(Code.TASK_FAILED, f"{stream.name} was destroyed"), is_orderly=True
+            )
             self._unnamed.discard(stream)
             del self._devices[stream]
             self._release_streams(stream)
@@ -295,13 +297,16 @@ class Host:
     def pinned(self) -> PinnedMemory | None:
         return self._checked.pinned if self._checked else None
 
-    def releasing(self, span: Span, unmaps: bool) -> None:
-        """Declare that memory is about to be freed or unmapped. Neither waits for the tasks that use it."""
+    def releasing(self, span: Span, unmaps: bool, is_last: bool = True) -> None:
+        """Declare that memory is about to be freed or unmapped. Neither waits for the tasks that use it.
+
+        Unless this is its last mapping, other processes may go on using the memory.
+        """
         with self.machine.lock:
             origin = self._locate()
             place = f" at {origin.line}" if origin else ""
             self.memory.releases.append((span, f"{'unmapped' if unmaps else 'freed'}{place}"))
-            if self.machine.checker:
+            if self.machine.checker and is_last:
                 task = Task("unmapping" if unmaps else "free", writes=[span])
                 self.machine.checker.host_touched(self._track, task, origin)
 

@@ -88,7 +88,7 @@ class Machine:
                 raise self._report(Finding("stall", describe()))
 
     def abandon(self, streams: Iterable[Stream], failure: DeviceError, is_orderly: bool = False) -> None:
-        """Drop the streams' work. Whoever waits for it gets `failure`. It is orderly if their host is done with them."""
+        """Drop the streams' work. Whoever waits for it gets `failure`. It is orderly if nothing went wrong."""
         with self.lock:
             for stream in streams:
                 stream.failure = stream.failure or failure
@@ -124,7 +124,9 @@ class Machine:
     def describe(self) -> str:
         """Say what each stream that has work is waiting for."""
         with self.lock:
-            return "; ".join(f"{each.name} {self._state_of(each)}" for each in self._busy) or "no stream has work queued"
+            return (
+                "; ".join(f"{each.name} {self._state_of(each)}" for each in self._busy) or "no stream has work queued"
+            )
 
     def _pending(self, points: Sequence[Point]) -> list[Stream]:
         for point in points:

@@ -13,16 +13,8 @@ from functools import cached_property
 import numpy
 import torch
 
-from .address_space import (
-    ADDRESS_SPACE,
-    ALLOCATED_SPACE,
-    BASE_ADDRESS,
-    Allocation,
-    Region,
-    Window,
-    round_up,
-    sparse_file,
-)
+from .address_space import BASE_ADDRESS, WHOLE_SPACE, Allocation, Region, Window, round_up, sparse_file
+from .config import ADDRESS_SPACE
 from .errors import Code, DeviceError, MemoryFault, require
 from .kernels.rounding import Rounding
 from .spans import Span, strided_span
@@ -31,7 +23,7 @@ __all__ = ["Memory", "TensorView", "round_up"]
 
 POISON_LIMIT = 2 << 20
 """How much of each fresh allocation is filled with 0xFF, a NaN in every floating-point type."""
-_FIRST_RESERVED = BASE_ADDRESS + ALLOCATED_SPACE
+_FIRST_RESERVED = BASE_ADDRESS + ADDRESS_SPACE
 _KEPT_TENSORS = 4096
 _KEPT_RELEASES = 4096
 
@@ -58,9 +50,9 @@ class Memory:
         self.file = sparse_file()
         weakref.finalize(self, self.file.close)
         # A process has room for few whole address spaces, so each reservation gets a window of its own.
-        self._window = Window(self.file, BASE_ADDRESS, ALLOCATED_SPACE)
+        self._window = Window(self.file, BASE_ADDRESS, ADDRESS_SPACE)
         self._allocations = Region(BASE_ADDRESS, _FIRST_RESERVED)
-        self._reservations = Region(_FIRST_RESERVED, BASE_ADDRESS + ADDRESS_SPACE)
+        self._reservations = Region(_FIRST_RESERVED, BASE_ADDRESS + WHOLE_SPACE)
         self._aliases: list[tuple[int, int, int]] = []
         """The address, size and source of each mapping that shows another's bytes, in order."""
         self._lock = threading.RLock()
@@ -102,19 +94,20 @@ class Memory:
             reservation.card = card
             if source is None:
                 self.poison(span)
-            else:
+            elif source != span.address:
                 reservation.window.show(span.address, span.size, source)
                 bisect.insort(self._aliases, (span.address, span.size, source))
 
-    def unmap(self, span: Span) -> None:
+    def unmap(self, span: Span, keeps_bytes: bool = False) -> None:
+        """With `keeps_bytes`, other mappings still show the pages."""
         with self._lock:
             reservation = self._reservations.find(span.address)
             assert reservation is not None
-            if (original := self.original(span)) == span:
-                self.discard(span)
-            else:
+            if (original := self.original(span)) != span:
                 self._aliases.remove((span.address, span.size, original.address))
                 reservation.window.show(span.address, span.size, span.address)
+            elif not keeps_bytes:
+                self.discard(span)
             reservation.make_hole(span.address, span.size)
             self._forget_checks()
 
@@ -131,7 +124,8 @@ class Memory:
             allocation = self.find(address)
             if allocation is None or allocation.address != address:
                 raise DeviceError(Code.INVALID_ARGUMENT, f"{address:#x} is not the start of an allocation")
-            self.discard(Span(address, allocation.size))
+            if not allocation.holes:  # Pages that were mapped have been dealt with, and others may still show them.
+                self.discard(Span(address, allocation.size))
             self._region_of(address).live.remove(allocation)
             self._forget_checks()
             self.charge(allocation.card, -allocation.charged)

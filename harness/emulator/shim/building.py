@@ -9,15 +9,21 @@ import sys
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
+
 from npu_cts.reference.device.config import MachineConfig
 
-from ...support.cache import cache_folder
+from ...catalogue.identity import hash_of_files
 from ...support.errors import SetupError
+from ...support.folders import cache_folder
+from ..signatures import SIGNATURES
+from ..triton import toolkit
 from . import LIBRARY_NAME
 from .source import source
 
+_MAIN_LIBRARY = "ascendcl"
+"""It has all the code, so that a linker that is given -lascendcl finds the symbols. The others only load it."""
 _CANN_LIBRARIES = (
-    "ascendcl",
     "hccl",
     "acl_op_compiler",
     "ge_runner",
@@ -25,9 +31,24 @@ _CANN_LIBRARIES = (
     "acl_tdt_channel",
     "opapi",
     "nnopbase",
+    "ms_tools_ext",
+    LIBRARY_NAME,
 )
+LIBRARY_FILES = tuple(f"lib{name}.so" for name in (_MAIN_LIBRARY, *_CANN_LIBRARIES))
+_MEMORY_TOOL = "ascend_kernel_hook"
+"""An empty library, whose name in LD_PRELOAD makes torch_npu tell of its blocks."""
+_CHECKER_FILES = ("shim_queue.c", "shim_journal.c", "shim_pinned.c")
+_QUEUED_CALLS = {
+    "aclrtMemcpyAsync": "COPY",
+    "aclrtRecordEvent": "RECORD",
+    "aclrtValueWrite": "RECORD",
+    "aclrtStreamWaitEvent": "WAIT",
+    "aclrtValueWait": "WAIT",
+}
 # torch_npu looks for these under ASCEND_HOME_PATH, and needs nothing in them.
 _CANN_FOLDERS = ("runtime", "compiler", "opp")
+_CHECKSUM_FILE = "checksum"
+_CHOOSE_ANOTHER_CACHE = "make that folder writable and free some space there, or set XDG_CACHE_HOME"
 
 
 def find_compiler() -> list[str]:
@@ -43,24 +64,57 @@ def find_compiler() -> list[str]:
 
 
 def build(config: MachineConfig) -> Path:
-    """The folder that stands in for a CANN installation, from the cache if it is there."""
-    compiler, text = find_compiler(), source(config)
-    key = hashlib.sha256(repr((compiler, os.uname().machine, _CANN_LIBRARIES, text)).encode()).hexdigest()
+    """Return the folder that stands in for a CANN installation. It is built unless the cache has it intact."""
+    compiler, text = find_compiler(), source(config) + _checker_source()
+    key = hashlib.sha256(
+        repr((compiler, os.uname().machine, _CANN_LIBRARIES, text, toolkit.files())).encode()
+    ).hexdigest()
     cache = cache_folder()
     home = cache / f"cann-{key[:16]}"
-    if home.is_dir():
+    if _is_intact(home):
         return home
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            draft = Path(scratch) / "cann"
-            _compile(compiler, text, draft)
-            draft.rename(home)
+        with FileLock(f"{home}.lock"), tempfile.TemporaryDirectory(dir=cache) as scratch:
+            # Another run may have built it while this one waited for the lock.
+            if not _is_intact(home):
+                draft = Path(scratch) / "cann"
+                _compile(compiler, text, draft)
+                toolkit.add_to(draft)
+                (draft / _CHECKSUM_FILE).write_text(_checksum_of(draft))
+                if os.path.lexists(home):
+                    home.rename(Path(scratch) / "damaged")
+                draft.rename(home)
     except OSError as error:
-        # Losing the rename to another run is as good as winning it.
-        if not home.is_dir():
-            raise SetupError(f"cannot build the emulator in {cache} ({error}): set XDG_CACHE_HOME") from error
+        cause = error.strerror or error
+        raise SetupError(f"cannot build the emulator in {cache} ({cause}): {_CHOOSE_ANOTHER_CACHE}") from error
     return home
+
+
+def _checker_source() -> str:
+    """Return the C that only a checked machine runs, with the table of the calls that a task queue can make."""
+    names = [each.name for each in SIGNATURES]
+    tasks = ", ".join("COLLECTIVE" if name.startswith("Hccl") else _QUEUED_CALLS.get(name, "NO_TASK") for name in names)
+    return "\n".join(
+        [
+            f"\n#define TASKS_OF_CALLS {tasks}",
+            f"#define VALUE_WAIT_CALL {names.index('aclrtValueWait')}",
+            *(Path(__file__).with_name(each).read_text() for each in _CHECKER_FILES),
+        ]
+    )
+
+
+def _checksum_of(home: Path) -> str:
+    return hash_of_files(home, lambda path: path.name != _CHECKSUM_FILE)
+
+
+def _is_intact(home: Path) -> bool:
+    """A cleaner of old files, a full disk or a restored CI cache can leave a build with files missing or cut off."""
+    try:
+        has_folders = all((home / each).is_dir() for each in _CANN_FOLDERS)
+        return has_folders and (home / _CHECKSUM_FILE).read_bytes() == _checksum_of(home).encode()
+    except OSError:
+        return False
 
 
 def _compile(compiler: list[str], text: str, home: Path) -> None:
@@ -81,8 +135,11 @@ def _compile(compiler: list[str], text: str, home: Path) -> None:
         ]
         done = subprocess.run([*command, *inputs], cwd=home, capture_output=True, text=True)
         if done.returncode != 0:
-            raise SetupError(f"the C compiler {compiler[0]} cannot build the emulator:\n{done.stderr}")
+            raise SetupError(
+                f"the C compiler {compiler[0]} cannot build the emulator in {cache_folder()}:\n{done.stderr}"
+            )
 
-    link(LIBRARY_NAME, "shim.c", "-pthread")
+    link(_MAIN_LIBRARY, "shim.c", "-pthread", "-ldl")
+    link(_MEMORY_TOOL, "empty.c")
     for library in _CANN_LIBRARIES:
-        link(library, "empty.c", "-Llib64", "-Wl,--no-as-needed", f"-l{LIBRARY_NAME}", "-Wl,-rpath,$ORIGIN")
+        link(library, "empty.c", "-Llib64", "-Wl,--no-as-needed", f"-l{_MAIN_LIBRARY}", "-Wl,-rpath,$ORIGIN")

@@ -1,51 +1,118 @@
 
-/* ---- Which line of Python is making the call. Every symbol is weak, as the program need not be Python. ---- */
+/* ---- Which line of Python is making the call. Every symbol is weak, as the program need not be Python. ----
+ *
+ * Frames are read from the interpreter's own structures. Its functions need the GIL, which a thread must not ask for
+ * while it holds the allocator's lock or is in a signal handler. Only a thread itself changes its frames.
+ */
 
 #define FROM_PYTHON __attribute__((weak))
-FROM_PYTHON int Py_IsInitialized(void), PyGILState_Ensure(void), PyFrame_GetLineNumber(void *frame);
-FROM_PYTHON void PyGILState_Release(int state), Py_IncRef(void *object), Py_DecRef(void *object), PyErr_Clear(void);
-FROM_PYTHON void *PyGILState_GetThisThreadState(void), *PyEval_GetFrame(void);
-FROM_PYTHON void *PyFrame_GetBack(void *frame), *PyFrame_GetCode(void *frame);
-FROM_PYTHON void *PyObject_GetAttrString(void *object, const char *name);
-FROM_PYTHON const char *PyUnicode_AsUTF8(void *text);
+FROM_PYTHON int Py_IsInitialized(void), PyGILState_Ensure(void), PyCode_Addr2Line(void *code, int offset);
+FROM_PYTHON void PyGILState_Release(int state), Py_DecRef(void *object), PyErr_Clear(void);
+FROM_PYTHON void *PyGILState_GetThisThreadState(void), *PyInterpreterState_Main(void);
+FROM_PYTHON void *PyInterpreterState_ThreadHead(void *interpreter), *PyThreadState_Next(void *thread);
+FROM_PYTHON const char *Py_GetVersion(void);
+FROM_PYTHON extern char PyCode_Type[];
 
 static bool is_library(const char *path); /* Generated. */
+
+/* Offsets in bytes, from CPython's headers. A zero `cframe` or `bytecode` means that the version has none. */
+static const struct layout {
+    const char *version;
+    int cframe, frame, previous, code, instruction, bytecode, file, name, ascii_text, wide_text;
+} LAYOUTS[] = {
+    {"3.10.", 0, 24, 24, 32, 96, 0, 104, 112, 48, 72},
+    {"3.11.", 56, 8, 48, 32, 56, 184, 112, 120, 48, 72},
+    {"3.12.", 56, 0, 8, 0, 56, 192, 112, 120, 40, 56},
+    {"3.13.", 0, 72, 8, 0, 56, 200, 112, 120, 40, 56},
+};
+enum { TYPE_OFFSET = 8, LENGTH_OFFSET = 16, STATE_OFFSET = 32, NAME_BYTES = 64, PATH_BYTES = 1024 };
+static const struct layout *layout;
+
+static void find_layout(void) {
+    const char *version = Py_GetVersion && sizeof(void *) == 8 ? Py_GetVersion() : "";
+    for (size_t i = 0; i < sizeof LAYOUTS / sizeof *LAYOUTS; i++)
+        if (strncmp(version, LAYOUTS[i].version, 5) == 0 && !strstr(version, "free-threading")) layout = &LAYOUTS[i];
+}
 
 static bool is_python_thread(void) { return Py_IsInitialized && Py_IsInitialized() && PyGILState_GetThisThreadState(); }
 
 static void put_in_python(struct buffer *buffer) { put_word(buffer, !Py_IsInitialized || is_python_thread()); }
 
-/* Copies the name of the frame's function if that is one of torch_npu's. It tells its own tasks from the user's. */
-static void name_call(void *code, const char *path, char *call, size_t size) {
-    if (!path || !strstr(path, "torch_npu/")) return;
-    void *name = PyObject_GetAttrString(code, "co_name");
-    const char *text = name ? PyUnicode_AsUTF8(name) : NULL;
-    if (text) snprintf(call, size, "%s", text);
-    else PyErr_Clear();
-    Py_DecRef(name);
+static char *field(const char *object, int offset) { return *(char *const *)(object + offset); }
+
+/* A string's UTF-8: its own bytes if it is ASCII, and otherwise as much as fits in `room`. */
+static const char *text_of(const char *string, char *room, size_t size) {
+    unsigned state = *(const unsigned *)(string + STATE_OFFSET), width = state >> 2 & 7;
+    if (!(state & 1 << 5)) return ""; /* It is not compact, which no name from the compiler is. */
+    if (state & 1 << 6) return string + layout->ascii_text;
+    size_t length = *(const size_t *)(string + LENGTH_OFFSET), used = 0;
+    for (const char *at = string + layout->wide_text; length-- && used + 5 <= size; at += width) {
+        uint32_t point = width == 1 ? *(const uint8_t *)at : width == 2 ? *(const uint16_t *)at : *(const uint32_t *)at;
+        int more = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
+        room[used++] = more ? (0xFF80 >> more) | point >> 6 * more : point;
+        while (more--) room[used++] = 0x80 | (point >> 6 * more & 0x3F);
+    }
+    room[used] = 0;
+    return room;
 }
 
-/* Never on torch_npu's own threads: the main one can hold the GIL while it waits for them. */
-static void put_line(struct buffer *buffer) {
-    char line[TEXT_BYTES], call[64] = "";
-    bool found = false;
-    if (thread_connection() >= 0 && machine_is_checked && is_python_thread()) {
-        int state = PyGILState_Ensure();
-        void *innermost = PyEval_GetFrame(), *frame = innermost;
-        for (Py_IncRef(frame); frame;) {
-            void *code = PyFrame_GetCode(frame), *file = PyObject_GetAttrString(code, "co_filename");
-            const char *path = file ? PyUnicode_AsUTF8(file) : NULL;
-            if (!path) PyErr_Clear();
-            if (frame == innermost) name_call(code, path, call, sizeof call);
-            found = path && !is_library(path);
-            if (found) snprintf(line, sizeof line, "%s %s:%d", call, path, PyFrame_GetLineNumber(frame));
-            void *outer = found ? NULL : PyFrame_GetBack(frame);
-            Py_DecRef(file);
-            Py_DecRef(code);
-            Py_DecRef(frame);
-            frame = outer;
-        }
-        PyGILState_Release(state);
+static char *innermost_frame(const char *thread) {
+    return field(layout->cframe ? field(thread, layout->cframe) : thread, layout->frame);
+}
+
+static int line_number(const char *frame, char *code) {
+    if (!layout->bytecode) return PyCode_Addr2Line(code, 2 * *(const int *)(frame + layout->instruction));
+    return PyCode_Addr2Line(code, field(frame, layout->instruction) - (code + layout->bytecode));
+}
+
+/* Adds the blob that origin_in decodes, unless no frame is the user's. The name of the innermost function goes with
+ * it if that is torch_npu's, which tells torch_npu's own tasks from the user's. */
+static bool put_place_of(struct buffer *buffer, const char *thread, uint64_t moment) {
+    char name_room[NAME_BYTES], path_room[PATH_BYTES];
+    const char *innermost = innermost_frame(thread), *call = "";
+    for (const char *frame = innermost; frame; frame = field(frame, layout->previous)) {
+        char *code = field(frame, layout->code);
+        if (!code || field(code, TYPE_OFFSET) != PyCode_Type) continue;
+        const char *path = text_of(field(code, layout->file), path_room, sizeof path_room);
+        if (frame == innermost && strstr(path, "torch_npu/"))
+            call = text_of(field(code, layout->name), name_room, sizeof name_room);
+        if (is_library(path) || strcmp(path, "<shim>") == 0) continue;
+        uint64_t head[] = {moment, line_number(frame, code)};
+        put_word(buffer, sizeof head + strlen(call) + 1 + strlen(path));
+        put(buffer, head, sizeof head);
+        put(buffer, call, strlen(call) + 1);
+        put(buffer, path, strlen(path));
+        return true;
     }
-    put_string(buffer, found ? line : NULL);
+    return false;
+}
+
+/* Autograd's threads have no frames, so their work is put at the line that called backward. */
+static bool put_place_of_backward(struct buffer *buffer, uint64_t moment) {
+    char room[NAME_BYTES];
+    bool found = false;
+    int state = PyGILState_Ensure();
+    for (char *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Main()); thread && !found;
+         thread = PyThreadState_Next(thread)) {
+        char *frame = innermost_frame(thread), *code = frame ? field(frame, layout->code) : NULL;
+        if (code && field(code, TYPE_OFFSET) == PyCode_Type &&
+            strcmp(text_of(field(code, layout->name), room, sizeof room), "_engine_run_backward") == 0)
+            found = put_place_of(buffer, thread, moment);
+    }
+    PyGILState_Release(state);
+    return found;
+}
+
+static void put_place(struct buffer *buffer, uint64_t moment, bool may_take_gil) {
+    bool found = false;
+    if (layout && is_python_thread()) {
+        found = put_place_of(buffer, PyGILState_GetThisThreadState(), moment);
+        if (!found && may_take_gil) found = put_place_of_backward(buffer, moment);
+    }
+    if (!found) put_blob(buffer, NULL, ABSENT);
+}
+
+static void put_line(struct buffer *buffer) {
+    if (thread_connection() >= 0 && machine_is_checked) put_line_of_task(buffer);
+    else put_blob(buffer, NULL, ABSENT);
 }

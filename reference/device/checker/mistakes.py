@@ -181,7 +181,9 @@ class FreedTooSoon(Mistake):
             *_record_stream_advice(self.access.track),
             _address(self.access),
         ]
-        return _finding("warning" if self.is_harmless else "lifetime", lines, (self.access,), "record_stream", self.block)
+        return _finding(
+            "warning" if self.is_harmless else "lifetime", lines, (self.access,), "record_stream", self.block
+        )
 
 
 class Mistakes:
@@ -287,7 +289,9 @@ def _bytes(span: Span) -> str:
     return f"{'parts of ' if span.steps else ''}{span.size} bytes at {span.address:#x}"
 
 
-def _finding(kind: Kind, lines: list[str], accesses: tuple[Access, ...], remedy: Remedy, block: Block | None) -> Finding:
+def _finding(
+    kind: Kind, lines: list[str], accesses: tuple[Access, ...], remedy: Remedy, block: Block | None
+) -> Finding:
     made_at, freed_at = (block.made_at, block.freed_at) if block else (None, None)
     described = tuple(each.described() for each in accesses)
     return Finding(kind, "\n  ".join(lines), described, remedy=remedy, made_at=made_at, freed_at=freed_at)
