@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from ..support.errors import add_note
 from ..support.lazy import without_backend_autoload
 from . import example_budget
 from .cases import COLLECTED, SUITES, case_id, uses_workers
+from .emulate_options import HINT, add_emulate_options, is_for_lack_of_cann
 from .options import add_options, any_flag_given
 from .withdrawing import withdraw_report_named_in
 
@@ -22,15 +24,35 @@ _MENTIONS_US = re.compile(rb"\bnpu_(cts|ranks|fresh|stack)\b")
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     add_options(parser)
+    add_emulate_options(parser)
     # This is the first hook that a plugin gets.
     if config := pluginmanager.get_plugin("pytestconfig"):
         withdraw_report_named_in(config.invocation_params.args)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(args: list[str]) -> None:
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> Generator[None]:
     """By now the arguments have those of the configuration file too."""
     withdraw_report_named_in(args)
+    option = early_config.known_args_namespace
+    if option.npu_emulate:
+        from .emulating import start_emulating
+
+        start_emulating(early_config, option)
+    elif option.npu_findings or option.npu_suppress:
+        raise pytest.UsageError("--npu-findings and --npu-suppress need --npu-emulate")
+    try:
+        return (yield)
+    except Exception as error:
+        if is_for_lack_of_cann(error):
+            add_note(error.__cause__ or error, HINT)
+        raise
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_exception_interact(call: pytest.CallInfo[object], report: pytest.TestReport) -> None:
+    if call.excinfo is not None and is_for_lack_of_cann(call.excinfo.value):
+        report.sections.append(("npu-cts", HINT))
 
 
 @pytest.hookimpl(tryfirst=True)

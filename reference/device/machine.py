@@ -184,7 +184,8 @@ class Machine:
     def _failure_of(self, task: Task, stream: Stream, error: Exception) -> DeviceError:
         if isinstance(error, DeviceError) and error.code in (Code.TASK_FAILED, Code.SYNC_TIMEOUT):
             return error  # Passed on from the stream that this one waited for.
-        lines = [f"{task.name} on {stream.name} failed: {error}", *_places_of(stream)]
+        cause = error.reason if isinstance(error, MemoryFault) else error
+        lines = [f"{task.name} on {stream.name} failed: {cause}", *_places_of(stream)]
         if not isinstance(error, MemoryFault):
             return self._report(Finding("failure", "\n  ".join(lines), is_model_gap=is_model_gap(error)))
         origin, span = stream.issues[0].origin if stream.issues else None, error.span

@@ -86,8 +86,10 @@ def test_the_missing_events_are_a_race_whatever_the_order(npu_ranks, schedule):
 
     (result,) = npu_ranks(body, schedule=schedule, races="report", env=NOT_BLOCKING)
     if result.races is not None:
+        sides = [each.accesses for each in result.race_findings]
+        producers = [first.task for first, second in sides if first.writes and "add" in second.task.lower()]
         for producer in ("silu", "mm|matmul"):
-            assert [each for each in result.races if re.search(rf"({producer}).* writes .*add.* reads", each, re.I)]
+            assert [each for each in producers if re.search(producer, each, re.I)], result.races
 
 
 def run_generated(npu, program, captured):

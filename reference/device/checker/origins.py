@@ -9,7 +9,14 @@ import npu_cts.reference
 from ..findings import Origin
 
 _REFERENCE = os.path.dirname(npu_cts.reference.__file__)
-LIBRARY_PATHS = ("-packages/torch", "-packages/numpy/", "/npu_cts/harness/targets/adapters/", "<eval_with_key>")
+LIBRARY_PATHS = (
+    "-packages/torch",
+    "-packages/numpy/",
+    "-packages/typing_extensions.py",
+    "/contextlib.py",
+    "/npu_cts/harness/targets/adapters/",
+    "<eval_with_key>",
+)
 """A frame whose file has one of these in its path is not the user's."""
 
 
