@@ -103,7 +103,7 @@ class Wire:
 
 
 def origin_in(blob: bytes) -> Origin:
-    """Decode what put_place_of in the shim sends: the moment, the line's number, torch_npu's function and the file."""
+    """Decode what put_place in the shim sends: the moment, the line's number, torch_npu's function and the file."""
     origin, (moment,) = _origin_at(blob[_WORD.size :]), _WORD.unpack_from(blob)
     return Origin(origin.line, origin.call, moment) if moment else origin
 

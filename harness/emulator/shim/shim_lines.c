@@ -65,51 +65,60 @@ static int line_number(const char *frame, char *code) {
     return PyCode_Addr2Line(code, field(frame, layout->instruction) - (code + layout->bytecode));
 }
 
-/* Adds the blob that origin_in decodes, unless no frame is the user's. The name of the innermost function goes with
- * it if that is torch_npu's, which tells torch_npu's own tasks from the user's. */
-static bool put_place_of(struct buffer *buffer, const char *thread, uint64_t moment) {
-    char name_room[NAME_BYTES], path_room[PATH_BYTES];
-    const char *innermost = innermost_frame(thread), *call = "";
-    for (const char *frame = innermost; frame; frame = field(frame, layout->previous)) {
-        char *code = field(frame, layout->code);
-        if (!code || field(code, TYPE_OFFSET) != PyCode_Type) continue;
-        const char *path = text_of(field(code, layout->file), path_room, sizeof path_room);
-        if (frame == innermost && strstr(path, "torch_npu/"))
-            call = text_of(field(code, layout->name), name_room, sizeof name_room);
-        if (is_library(path) || strcmp(path, "<shim>") == 0) continue;
+/* The innermost frame of the user's, and the innermost of torch_npu's within it, which tells its tasks from theirs. */
+struct place { const char *users, *torch_npus; };
+
+static char *code_of(const char *frame) {
+    char *code = frame ? field(frame, layout->code) : NULL;
+    return code && field(code, TYPE_OFFSET) == PyCode_Type ? code : NULL;
+}
+
+static bool is_named(const char *frame, const char *name) {
+    char room[NAME_BYTES], *code = code_of(frame);
+    return code && strcmp(text_of(field(code, layout->name), room, sizeof room), name) == 0;
+}
+
+static struct place place_of(const char *thread) {
+    struct place place = {0};
+    char room[PATH_BYTES];
+    for (const char *frame = innermost_frame(thread); frame && !place.users; frame = field(frame, layout->previous)) {
+        if (!code_of(frame)) continue;
+        const char *path = text_of(field(code_of(frame), layout->file), room, sizeof room);
+        /* A dispatch mode only passes on what another function has issued. */
+        if (!place.torch_npus && strstr(path, "torch_npu/") && !is_named(frame, "__torch_dispatch__")) place.torch_npus = frame;
+        if (!is_library(path) && strcmp(path, "<shim>") != 0) place.users = frame;
+    }
+    return place;
+}
+
+/* Autograd's threads have no frames of the user's, so their work is put at the line that called backward. */
+static const char *frame_that_called_backward(void) {
+    for (char *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Main()); thread; thread = PyThreadState_Next(thread))
+        if (is_named(innermost_frame(thread), "_engine_run_backward") && place_of(thread).users) return place_of(thread).users;
+    return NULL;
+}
+
+/* Adds the blob that origin_in decodes. Another thread's frames stay put only while we hold the GIL. */
+static void put_place(struct buffer *buffer, uint64_t moment, bool may_take_gil) {
+    if (!layout || !is_python_thread()) return put_blob(buffer, NULL, ABSENT);
+    struct place place = place_of(PyGILState_GetThisThreadState());
+    bool takes_gil = !place.users && may_take_gil;
+    int state = takes_gil ? PyGILState_Ensure() : 0;
+    const char *frame = takes_gil ? frame_that_called_backward() : place.users;
+    if (!frame) frame = place.torch_npus;
+    if (frame) {
+        char name_room[NAME_BYTES], path_room[PATH_BYTES], *code = code_of(frame);
+        const char *path = text_of(field(code, layout->file), path_room, sizeof path_room), *call = "";
+        if (place.torch_npus) call = text_of(field(code_of(place.torch_npus), layout->name), name_room, sizeof name_room);
         uint64_t head[] = {moment, line_number(frame, code)};
         put_word(buffer, sizeof head + strlen(call) + 1 + strlen(path));
         put(buffer, head, sizeof head);
         put(buffer, call, strlen(call) + 1);
         put(buffer, path, strlen(path));
-        return true;
+    } else {
+        put_blob(buffer, NULL, ABSENT);
     }
-    return false;
-}
-
-/* Autograd's threads have no frames, so their work is put at the line that called backward. */
-static bool put_place_of_backward(struct buffer *buffer, uint64_t moment) {
-    char room[NAME_BYTES];
-    bool found = false;
-    int state = PyGILState_Ensure();
-    for (char *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Main()); thread && !found;
-         thread = PyThreadState_Next(thread)) {
-        char *frame = innermost_frame(thread), *code = frame ? field(frame, layout->code) : NULL;
-        if (code && field(code, TYPE_OFFSET) == PyCode_Type &&
-            strcmp(text_of(field(code, layout->name), room, sizeof room), "_engine_run_backward") == 0)
-            found = put_place_of(buffer, thread, moment);
-    }
-    PyGILState_Release(state);
-    return found;
-}
-
-static void put_place(struct buffer *buffer, uint64_t moment, bool may_take_gil) {
-    bool found = false;
-    if (layout && is_python_thread()) {
-        found = put_place_of(buffer, PyGILState_GetThisThreadState(), moment);
-        if (!found && may_take_gil) found = put_place_of_backward(buffer, moment);
-    }
-    if (!found) put_blob(buffer, NULL, ABSENT);
+    if (takes_gil) PyGILState_Release(state);
 }
 
 static void put_line(struct buffer *buffer) {

@@ -11,6 +11,7 @@ from ..findings import Origin
 _REFERENCE = os.path.dirname(npu_cts.reference.__file__)
 LIBRARY_PATHS = (
     "-packages/torch",
+    "torch_npu/npu/",
     "-packages/numpy/",
     "-packages/typing_extensions.py",
     "/contextlib.py",
