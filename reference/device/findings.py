@@ -51,6 +51,8 @@ class Finding:
     made_at: Origin | None = None
     """Where the tensor that the finding is about got its block, if the caching allocator told."""
     freed_at: Origin | None = None
+    likewise: tuple[tuple[RacingAccess, RacingAccess], ...] = ()
+    """Some races between other tasks that the same remedy would end."""
 
     @property
     def is_from_checker(self) -> bool:

@@ -60,7 +60,7 @@ class _Slot(Task):
         self._group = group
         self._index = index
         self.group = group.span
-        self.captured_at = group.kernels[index].captured_at
+        self.captured_at, self.capture = self.kernel.captured_at, self.kernel.capture
         self._follow()
 
     @property

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from weakref import WeakSet
 
 from .checker.blocks import BlockEvent
-from .checker.clocks import HostTrack, Track
+from .checker.clocks import Capture, HostTrack, Track
 from .checker.origins import calling_line
 from .checker.pinned import PinnedMemory
 from .errors import Code, DeviceError, require
@@ -355,7 +355,8 @@ class Host:
         captured = copy.copy(task)  # The caller may launch it again, from another line.
         captured.captured_at = origin
         if self._checked:
-            self._checked.lifetimes.captured(stream, captured, self._next_number())
+            captured.capture = Capture(stream.track, self._next_number())
+            self._checked.lifetimes.captured(stream, captured, captured.capture.number)
         self._captures[stream].add(stream, captured)
 
     def _add_to_update(self, stream: Stream, task: Task) -> None:

@@ -113,7 +113,7 @@ class Machine:
         """Return the timeline as JSON, if the machine is checked."""
         with self.lock:
             waiting = [(stream.track, f"not run: {self._state_of(stream)}") for stream in self._busy]
-            return self.checker.timeline.as_json([*self._stuck, *waiting]) if self.checker else None
+            return self.checker.trace([*self._stuck, *waiting]) if self.checker else None
 
     def clear_trace(self) -> None:
         with self.lock:

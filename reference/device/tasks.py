@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 
 from .checker.blocks import Block
-from .checker.clocks import Stamp, Track
+from .checker.clocks import Capture, Stamp, Track
 from .errors import DeviceError
 from .findings import Origin
 from .memory import Memory
@@ -111,6 +111,7 @@ class Task:
     """One entry of a stream. As it is, it does nothing."""
 
     captured_at: Origin | None = None
+    capture: Capture | None = None
     group: Span | None = None
     """Stands for the task group that it follows or patches, which the race checker treats as memory."""
     patches_group = False

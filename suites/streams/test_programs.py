@@ -86,7 +86,7 @@ def test_the_missing_events_are_a_race_whatever_the_order(npu_ranks, schedule):
 
     (result,) = npu_ranks(body, schedule=schedule, races="report", env=NOT_BLOCKING)
     if result.races is not None:
-        sides = [each.accesses for each in result.race_findings]
+        sides = [pair for each in result.race_findings for pair in (each.accesses, *each.likewise)]
         producers = [first.task for first, second in sides if first.writes and "add" in second.task.lower()]
         for producer in ("silu", "mm|matmul"):
             assert [each for each in producers if re.search(producer, each, re.I)], result.races

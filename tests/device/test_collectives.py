@@ -68,14 +68,18 @@ def test_ranks_that_issue_different_collectives_fail(bench):
         finished(bench, first)
     with pytest.raises(DeviceError, match="have ended or failed"):
         finished(bench, second)
+    assert len(bench.findings()) == 1
 
 
-def test_two_ranks_that_both_send_first_fail(bench):
+def test_two_ranks_that_both_send_first_are_in_a_deadlock(bench):
     ranks = join(bench, 2)
     for rank, peer in zip(ranks, (1, 0), strict=True):
         issue(rank, rank.member.send(rank.data, peer))
-    with pytest.raises(DeviceError, match="the ranks disagree"):
-        finished(bench, ranks[0])
+        issue(rank, rank.member.receive(rank.data, peer))
+    for rank in ranks:
+        with pytest.raises(DeviceError, match="to reach transfer from 1 to 0"):
+            finished(bench, rank)
+    assert [each.kind for each in bench.machine.take_findings()] == ["deadlock"]
 
 
 def test_a_rank_that_has_ended_fails_its_peers_at_once(bench_with):

@@ -1,15 +1,17 @@
 """What the generated programs do not reach: wording, pinned memory, collectives, forgetting and the timeline."""
 
+import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from npu_cts.reference.device.checker.checker import MAX_RACES
+from npu_cts.reference.device.checker.mistakes import MAX_FINDINGS
 from npu_cts.reference.device.collectives import Communicator
 from npu_cts.reference.device.config import NAMED_SCHEDULES
 from npu_cts.reference.device.errors import DeviceError
+from npu_cts.reference.device.findings import Origin
 from npu_cts.reference.device.host import Event, Host
 from npu_cts.reference.device.kernels import kernels
 from npu_cts.reference.device.spans import Span
@@ -31,7 +33,11 @@ def some_bytes(bench, size=16, card=0):
 
 def findings_at_the_end(bench):
     bench.host.synchronize_device(0)
-    return bench.findings()
+    return bench.machine.take_findings()
+
+
+def tasks_of(findings):
+    return [tuple(access.task for access in each.accesses) for each in findings]
 
 
 @pytest.mark.parametrize("schedule", NAMED_SCHEDULES)
@@ -43,22 +49,71 @@ def test_a_finding_names_the_tasks_streams_lines_and_wait_in_every_order(bench_w
     bench.host.synchronize_stream(b)
 
     line = test_a_finding_names_the_tasks_streams_lines_and_wait_in_every_order.__code__.co_firstlineno + 4
-    assert findings_at_the_end(bench) == [
-        f"race: fill on a of host on card 0 ({__file__}:{line}) writes 16 bytes at {data.address:#x}, and sum on "
-        f"b of host on card 0 ({__file__}:{line + 1}) reads them, in either order. "
-        "Make b of host on card 0 wait for a of host on card 0 before its sum."
+    (finding,) = findings_at_the_end(bench)
+    assert str(finding).splitlines() == [
+        "race: nothing makes sum wait for fill",
+        "  write by fill",
+        f"    at {__file__}:{line}",
+        "    on a",
+        "  read by sum",
+        f"    at {__file__}:{line + 1}",
+        "    on b",
+        f"  to mend it, call second.wait_stream(first) before {__file__}:{line + 1}",
+        "    where first is a",
+        "    and second is b",
+        f"  16 bytes at {data.address:#x}, in host on card 0",
     ]
 
 
 def test_a_race_in_a_loop_is_reported_once_and_many_are_cut_off(bench):
-    (a, b), data = bench.streams("a", "b"), some_bytes(bench)
-    for names in (["again"] * 500, map(str, range(500))):
-        bench.host.launch(a, touch("fill", writes=[data]))
-        for name in names:
-            bench.host.launch(b, touch(name, reads=[data]))
+    line = None
+    bench.host = Host(bench.machine, "host", locate=lambda: Origin(line))
+    (a, b), data = bench.streams("a", "b"), some_bytes(bench, 500)
+    for is_loop in (True, False):
+        for turn in range(500):
+            line, byte = "loop" if is_loop else f"line {turn}", Span(data.address + turn, 1)
+            bench.host.launch(a, touch("fill", writes=[byte]))
+            bench.host.launch(b, touch("sum", reads=[byte]))
         found = findings_at_the_end(bench)
-        assert len(found) == (1 if name == "again" else MAX_RACES + 1)
-    assert "more than" in found[-1]
+        assert len(found) == (1 if is_loop else MAX_FINDINGS + 1)
+    assert "more than" in found[-1].text
+
+
+@pytest.mark.parametrize("schedule", NAMED_SCHEDULES)
+def test_the_races_that_one_wait_would_mend_are_one_finding(bench_with, schedule):
+    bench = bench_with(checked=True, schedule=schedule)
+    (a, b), (x, y, z) = bench.streams("a", "b"), (some_bytes(bench) for _ in range(3))
+    bench.host.launch(a, touch("fill x", writes=[x]))
+    bench.host.launch(a, touch("fill y", writes=[y]))
+    bench.host.launch(b, touch("read y", reads=[y]))
+    bench.host.launch(b, touch("read x", reads=[x]))
+    bench.host.launch(a, touch("fill z", writes=[z]))
+    bench.host.launch(b, touch("read z", reads=[z]))
+    bench.host.synchronize_stream(b)
+    assert tasks_of(findings_at_the_end(bench)) == [("fill y", "read y"), ("fill z", "read z")]
+
+
+def test_a_race_that_follows_from_a_failed_wait_is_not_reported(bench):
+    (a,), data = bench.streams("a"), some_bytes(bench)
+    bench.host.launch(a, touch("fill", writes=[data]))
+    bench.host.launch(a, ValueWait(bench.flag(), 1))
+    with pytest.raises(DeviceError, match="no queued task sets"):
+        bench.host.synchronize_stream(a)
+    bench.host.access_now(touch("synchronous copy", reads=[data]))
+    assert [each.kind for each in bench.machine.take_findings()] == ["stall"]
+
+
+@pytest.mark.parametrize(("schedule", "kind"), [("awaited-first", "failure"), ("at-once", "race")])
+def test_unmapping_memory_under_a_task_is_found_whether_or_not_the_task_ran(bench_with, schedule, kind):
+    bench = bench_with(checked=True, schedule=schedule)
+    (a,), page = bench.streams("a"), Span(bench.memory.reserve(4 << 20, 0, needs_mapping=True), 2 << 20)
+    bench.memory.map(page, 0)
+    bench.host.launch(a, touch("sum", reads=[page]))
+    bench.host.releasing(page, unmaps=True)
+    bench.memory.unmap(page)
+    with pytest.raises(DeviceError, match="was unmapped at") if kind == "failure" else contextlib.nullcontext():
+        bench.host.synchronize_stream(a)
+    assert [(each.kind, each.accesses[0].task) for each in bench.machine.take_findings()] == [(kind, "sum")]
 
 
 def test_a_full_queue_orders_nothing(bench_with):
@@ -90,7 +145,7 @@ def test_setting_a_flag_that_is_set_orders_nothing_more(bench):
         bench.host.launch(b, task)
     bench.host.synchronize_stream(a)
     (finding,) = findings_at_the_end(bench)
-    assert "fill on a" in finding
+    assert finding.accesses[0].task == "fill"
 
 
 @pytest.mark.parametrize("when", ["pending", "done", "held", "released", "by a task", "beside it"])
@@ -116,7 +171,19 @@ def test_a_pinned_buffer_may_not_be_rewritten_while_its_copy_is_pending(bench, w
     rewrite_if("done")
 
     found = findings_at_the_end(bench)
-    assert ["rewrote while that was pending" in each for each in found] == [True] * (when in ("pending", "released"))
+    assert tasks_of(found) == ([("copy", "write")] if when in ("pending", "released") else [])
+
+
+@pytest.mark.parametrize("schedule", NAMED_SCHEDULES)
+@pytest.mark.parametrize("copies_again", [False, True])
+def test_a_rewrite_is_found_even_if_the_copy_happened_to_run_first(bench_with, schedule, copies_again):
+    bench = bench_with(checked=True, schedule=schedule)
+    (a,), pinned, on_device = bench.streams("a"), some_bytes(bench, card=None), some_bytes(bench)
+    bench.host.launch(a, kernels.copy(on_device.address, pinned))
+    bench.memory.write(pinned.address, b"new")
+    if copies_again:
+        bench.host.launch(a, kernels.copy(on_device.address, pinned))
+    assert tasks_of(findings_at_the_end(bench)) == [("copy", "write")]
 
 
 @pytest.mark.parametrize("waits", [True, False])
@@ -135,14 +202,14 @@ def test_collectives_touch_their_buffers_and_order_the_streams_of_their_ranks(be
         hosts[0].launch(second, task)
     hosts[0].synchronize_device(0)
 
-    found = bench.findings()
+    found = bench.machine.take_findings()
     assert len(found) == (0 if waits else 2)
-    assert waits or any("transfer from 0 to 1" in each for each in found)
+    assert waits or any("transfer from 0 to 1" in first for first, _ in tasks_of(found))
 
 
 def test_the_past_is_forgotten_but_not_while_a_pending_task_could_race_with_it(bench):
     (a, b), data = bench.streams("a", "b"), some_bytes(bench, 5000)
-    history = bench.machine.checker._histories[a.track.host]
+    history = bench.machine.checker._hosts[a.track.host].history
 
     def synchronised_writes():
         for offset in range(data.size):

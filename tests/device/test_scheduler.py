@@ -98,7 +98,9 @@ def test_a_wait_cycle_is_a_deadlock_at_once_and_names_its_streams(bench_with):
     bench.host.wait_event(b, event)
     bench.host.launch(b, ValueWrite(flag, 1))
 
-    cycle = r"deadlock: first .* waits for flag .* set by second .*; second .* waits for an event on first"
+    cycle = (
+        r"deadlock: .*\n +first .*\n +waits for flag .* set by second .*\n +second .*\n +waits for an event on first"
+    )
     with pytest.raises(DeviceError, match=cycle):
         bench.host.synchronize_stream(a)
 
@@ -108,7 +110,7 @@ def test_a_flag_that_nobody_sets_is_a_stall_and_is_reported_once(bench):
     bench.host.launch(a, ValueWait(flag, 1))
     bench.host.launch(b, ValueWrite(flag, 2))
     for _ in range(2):
-        with pytest.raises(DeviceError, match=r"stall: .* first .* which no queued task sets") as stuck:
+        with pytest.raises(DeviceError, match=r"stall: .*\n +first .*\n .* which no queued task sets") as stuck:
             bench.host.synchronize_stream(a)
     assert stuck.value.code is Code.SYNC_TIMEOUT
     assert len(bench.findings()) == 1
@@ -171,10 +173,31 @@ def test_a_card_runs_out_and_others_do_not(bench_with):
 
 def test_addresses_are_reused_once_they_run_out(bench):
     kept = bench.memory.reserve(1 << 40, None)
-    for _ in range(10):
+    for _ in range(100):
         address = bench.memory.reserve(1 << 40, None)
         assert address >= kept + (1 << 40)
         bench.memory.free(address)
+
+
+def test_every_stream_of_every_card_can_have_its_two_expandable_segments(bench):
+    size = bench.memory.card_bytes * 9 // 8
+    addresses = [bench.memory.reserve(size, card) for card in range(8) for _ in range(2 * 34)]
+    bench.memory.write(addresses[-1] + size - 1, b"x")
+    assert bench.memory.read(Span(addresses[-1] + size - 1, 1)) == b"x"
+
+
+def test_only_the_mapped_pages_of_a_reservation_may_be_touched(bench):
+    memory, page = bench.memory, 2 << 20
+    start = memory.reserve(4 * page, 0, needs_mapping=True)
+    for index in (2, 0, 1):
+        memory.map(Span(start + index * page, page), 0)
+    memory.check(Span(start, 3 * page))
+    memory.unmap(Span(start + page, page))
+    for span in (Span(start + page - 1, 2), Span(start, 3 * page), Span(start + 3 * page, 1)):
+        with pytest.raises(DeviceError, match="are not mapped"):
+            memory.check(span)
+    with pytest.raises(DeviceError, match="cannot be mapped"):
+        memory.map(Span(start + page, 2 * page), 0)
 
 
 def test_an_access_past_the_end_is_refused(bench):

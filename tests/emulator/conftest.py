@@ -1,3 +1,4 @@
+import linecache
 import sys
 
 import pytest
@@ -10,3 +11,16 @@ def emulate():
         return project.run("npu-cts", "emulate", *options, "--", sys.executable, "program.py", **keywords)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def mark_at():
+    """Give the comment that ends the line of an origin, by which a test says which line it expects."""
+
+    def read(origin):
+        if origin is None:
+            return None
+        path, _, number = origin.line.rpartition(":")
+        return linecache.getline(path, int(number)).partition("  # ")[2].strip()
+
+    return read

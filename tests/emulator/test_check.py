@@ -1,148 +1,302 @@
-"""Races in real torch_npu programs: `emulate --check`, `--trace`, and the same in pytest."""
+"""Mistakes in real torch_npu programs. Each runs twice, in a forked worker: as it is, and with its cure.
+
+A comment marks each line that the finding must name.
+"""
 
 import json
 import re
+import time
 
+import numpy
 import pytest
+import torch
 
-# Each mistake is in a function that is called twice: as it is, and with its cure.
-MISTAKES = """
-import multiprocessing, os, time
-import torch, torch_npu, torch.distributed as dist
+from npu_cts.fixtures import RankFailure
 
-def missing_wait(cured):
-    data, side = torch.ones(8).npu(), torch.npu.Stream()
-    doubled = data * 2  # first of missing_wait
+MISTAKES = {}
+
+
+def mistake(kind, remedy, marks, **options):
+    def register(function):
+        MISTAKES[function.__name__] = function, (kind, remedy, marks.split()), options
+        return function
+
+    return register
+
+
+def ones(*shape):
+    return torch.ones(*shape).npu()
+
+
+@mistake("race", "wait_stream", "first second")
+def missing_wait(npu, cured):
+    data, side = ones(8), torch.npu.Stream()
+    doubled, tripled = data * 2, data * 3  # first
     if cured:
         side.wait_stream(torch.npu.current_stream())
     with torch.npu.stream(side):
-        doubled.sum()  # second of missing_wait
+        doubled.sum()  # second
+        tripled.sum()
 
-def wait_hidden_by_the_allocator(cured):
-    data, side = torch.ones(8).npu(), torch.npu.Stream()
+
+MISTAKES["with_no_task_queue"] = *MISTAKES["missing_wait"][:2], {"env": {"TASK_QUEUE_ENABLE": "0"}}
+MISTAKES["with_operators_prepared_in_the_queue"] = *MISTAKES["missing_wait"][:2], {"env": {"TASK_QUEUE_ENABLE": "2"}}
+
+
+@mistake("race", "wait_stream", "first second")
+def wait_hidden_by_the_allocator(npu, cured):
+    data, side = ones(8), torch.npu.Stream()
     with torch.npu.stream(side):
-        result = data.exp()  # first of wait_hidden_by_the_allocator
+        result = data.exp()  # first
     data.record_stream(side)
     del data
-    time.sleep(0.2)  # For torch_npu's queue to record the allocator's event.
+    torch.npu.current_stream().synchronize()  # For torch_npu's queue to record the allocator's event.
     if cured:
         torch.npu.current_stream().wait_stream(side)
-    result.neg()  # second of wait_hidden_by_the_allocator
+    result.neg()  # second
+    torch.npu.synchronize()
 
-def no_record_stream(cured):
-    data, side = torch.ones(300).npu(), torch.npu.Stream()
+
+@mistake("race", "record_stream", "first second made freed")
+def no_record_stream(npu, cured):
+    side = torch.npu.Stream()
+    data = torch.ones(300).npu()  # made
     with torch.npu.stream(side):
-        data.abs()  # first of no_record_stream
+        data.abs()  # first
     if cured:
         data.record_stream(side)
-    del data
-    torch.zeros(300, device="npu")  # second of no_record_stream
+    del data  # freed
+    torch.zeros(300, device="npu")  # second
 
-def overlapping_views(cured):
-    table, side = torch.ones(4, 4).npu(), torch.npu.Stream()
-    table[:, 0].add_(1)  # first of overlapping_views
-    with torch.npu.stream(side):
-        (table[:, 1] if cured else table[1]).mul_(2)  # second of overlapping_views
 
-def early_read(cured):
-    data, side = torch.ones(8).npu(), torch.npu.Stream()
+@mistake("lifetime", "record_stream", "used made freed")
+def no_record_stream_and_by_luck_no_reuse(npu, cured):
+    side = torch.npu.Stream()
+    data = torch.ones(300).npu()  # made
     with torch.npu.stream(side):
-        data.sqrt_()  # first of early_read
+        data.abs()  # used
+    if cured:
+        torch.npu.current_stream().wait_stream(side)
+    del data  # freed
+    torch.zeros(1 << 20, device="npu")
+
+
+@mistake("race", "wait_stream", "first second")
+def overlapping_views(npu, cured):
+    table, side = ones(4, 4), torch.npu.Stream()
+    table[:, 0].add_(1)  # first
+    with torch.npu.stream(side):
+        (table[:, 1] if cured else table[1]).mul_(2)  # second
+
+
+@mistake("race", "wait_stream", "first second")
+def gradient_used_early(npu, cured):
+    weight, side = ones(8).requires_grad_(), torch.npu.Stream()
+    (weight * 2).sum().backward()  # first
+    if cured:
+        side.wait_stream(torch.npu.current_stream())
+    with torch.npu.stream(side):
+        weight.grad.neg()  # second
+    torch.npu.synchronize()
+
+
+@mistake("race", "wait_stream", "first second")
+def upload_used_early(npu, cured):
+    pinned, side = torch.ones(8).pin_memory(), torch.npu.Stream()
+    with torch.npu.stream(side):
+        data = pinned.to("npu", non_blocking=True)  # first
+    if cured:
+        torch.npu.current_stream().wait_stream(side)
+    data.neg()  # second
+    torch.npu.synchronize()
+
+
+@mistake("race", "synchronize", "first second")
+def early_read(npu, cured):
+    data, side = ones(8), torch.npu.Stream()
+    with torch.npu.stream(side):
+        data.sqrt_()  # first
     while cured and not side.query():
         pass
-    data.cpu()  # second of early_read
+    data.cpu()  # second
 
-def pinned_rewritten(cured):
-    pinned = torch.ones(8).pin_memory()
-    pinned.to("npu", non_blocking=True)  # first of pinned_rewritten
-    if cured:
-        torch.npu.synchronize()
-    pinned.zero_()
 
-def update_overtakes(cured):
-    q, graph = torch.ones(1, 8, 16).half().npu(), torch.npu.NPUGraph()
+@mistake("race", "wait_stream", "first second")
+def update_overtakes(npu, cured):
+    import torch_npu
+
+    q, graph = ones(1, 8, 16).half(), torch.npu.NPUGraph()
     with torch.npu.graph(graph, auto_dispatch_capture=True):
-        torch_npu.npu_fused_infer_attention_score_v2(q, q, q, actual_seq_kvlen=[8])  # first of update_overtakes
+        torch_npu.npu_fused_infer_attention_score_v2(q, q, q, actual_seq_kvlen=[8])  # first
     graph.replay()
     graph.update([{"actual_seq_kvlen": [3]}])
     if cured:
         graph.graph_dispatch_mode.update_stream.wait_stream(torch.npu.current_stream())
-    graph.update([{"actual_seq_kvlen": [5]}])  # second of update_overtakes
-
-def collective_not_awaited(cured):
-    dist.init_process_group("hccl", f"file://{os.getcwd()}/store{cured}", rank=0, world_size=1)
-    data = torch.ones(8).npu()
-    work = dist.all_reduce(data, async_op=True)  # first of collective_not_awaited
-    time.sleep(1.5)  # For the watchdog to see it finish.
-    if cured:
-        work.wait()
-    data.tanh()  # second of collective_not_awaited
-
-def run(mistake, cured):
-    os.environ["RANK"] = str(2 * NAMES.index(mistake.__name__) + cured)  # Findings name a process by it.
-    if mistake is pinned_rewritten:
-        os.environ["TASK_QUEUE_ENABLE"] = "0"
-    mistake(cured)
+    graph.update([{"actual_seq_kvlen": [5]}])  # second
     torch.npu.synchronize()
 
-for mistake in [eval(name) for name in NAMES]:
-    for cured in (False, True):
-        child = multiprocessing.get_context("fork").Process(target=run, args=(mistake, cured))
-        child.start()
-        child.join()
-        assert child.exitcode == 0
-"""
-NAMES = re.findall(r"def (\w+)\(cured\)", MISTAKES)
-# torch_npu hands collectives to CANN from a thread of its own.
-LINES_NOT_KNOWN = {"first of collective_not_awaited"}
+
+@mistake("race", "work.wait", "first second", ranks=2)
+def collectives_not_awaited(npu, cured):
+    group, tensors = npu.new_group(), [ones(8), ones(4)]
+    works = [torch.distributed.all_reduce(each, group=None, async_op=True) for each in tensors]  # first
+    for work in works if cured else ():
+        work.wait()
+    [each.tanh() for each in tensors]  # second
+    torch.npu.synchronize()
+    del group
 
 
-@pytest.fixture(scope="module")
-def checked(new_project, emulate):
-    project = new_project()
-    finished = emulate(project, f"NAMES = {NAMES}{MISTAKES}", "--check", "--trace=trace.json")
-    assert "Traceback" not in finished.output
-    races = [line for line in finished.output.splitlines() if line.startswith("npu-cts emulate: race: ")]
-    return finished.status, races, project
+@mistake("race", "work.wait", "first second")
+def collective_seen_only_by_the_watchdog(npu, cured):
+    npu.new_group()
+    work = torch.distributed.all_reduce(data := ones(8), async_op=True)  # first
+    time.sleep(0 if cured else 1.2)  # For the watchdog to see it finish.
+    if cured:
+        work.wait()
+    data.tanh()  # second
 
 
-@pytest.mark.parametrize("mistake", NAMES)
-def test_a_mistake_is_found_with_its_lines_and_its_cure_is_no_race(checked, mistake):
-    status, races, _ = checked
-    its = [each for each in races if f"rank {2 * NAMES.index(mistake)} " in each]
-    marks = {line.partition("# ")[2]: number for number, line in enumerate(MISTAKES.splitlines(), 1)}
-    lines = [
-        number for mark, number in marks.items() if mark.endswith(f" of {mistake}") and mark not in LINES_NOT_KNOWN
-    ]
-
-    assert status == 3
-    assert any(all(re.search(rf"program\.py:{number}\b", each) for number in lines) for each in its), its
-    assert [each for each in races if f"rank {2 * NAMES.index(mistake) + 1} " in each] == []
+@mistake("lifetime", "keep alive", "captured made freed")
+def weight_rebound(npu, cured):
+    data, graph = ones(4), torch.npu.NPUGraph()
+    weight = data * 2  # made
+    with torch.npu.graph(graph):
+        data * weight  # captured
+    graph.replay()
+    weight = weight.copy_(data) if cured else data * 3  # freed
+    torch.zeros(4, device="npu")
+    graph.replay()
 
 
-def test_the_trace_marks_each_race(checked):
-    _, races, project = checked
-    events = json.loads((project.folder / "trace.json").read_text())["traceEvents"]
-    marked = [
-        line for each in events if each["name"].startswith("RACE") for line in each["args"]["finding"].split("\n")
-    ]
-    assert sorted(marked) == sorted(each.removeprefix("npu-cts emulate: race: ") for each in races)
+@mistake("lifetime", "keep alive", "captured made freed")
+def weak_output_of_another_pool(npu, cured):
+    import torch_npu
+
+    data, first, second = ones(4), torch.npu.NPUGraph(), torch.npu.NPUGraph()
+    with torch.npu.graph(first):
+        result = data * 2  # made
+    with torch.npu.graph(second, pool=first.pool() if cured else None):
+        result + 1  # captured
+    result = torch_npu._C._weak_ref_tensor(result)  # freed
+    first.replay()
+    second.replay()
 
 
-def test_without_check_a_race_changes_no_status(project, emulate):
-    finished = emulate(project, f"NAMES = {NAMES[:1]}{MISTAKES}", "--trace=trace.json")
-    assert finished.status == 0, finished
-    assert "RACE" in (project.folder / "trace.json").read_text()
+@mistake("lifetime", "keep alive", "used made")
+def weak_workspace(npu, cured):
+    import torch_npu
+
+    q, graph, lengths = ones(1, 64, 16).half(), torch.npu.NPUGraph(), {"actual_seq_lengths_kv": [64]}
+    with torch.npu.graph(graph):
+        space = torch_npu._npu_fused_infer_attention_score_get_max_workspace(q, q, q, **lengths)
+        space = space if cured else torch_npu._C._weak_ref_tensor(space)
+        out = [torch.empty_like(q), q.new_empty(1)]  # made
+        torch_npu.npu_fused_infer_attention_score.out(q, q, q, **lengths, workspace=space, out=out)  # used
 
 
-@pytest.mark.parametrize(("file", "complaint"), [("notes.py", "is not a trace"), ("no/folder", "cannot be written")])
-def test_a_trace_overwrites_nothing_else_and_is_refused_before_the_run(project, file, complaint):
-    project.write("notes.py", "mine")
-    finished = project.run("npu-cts", "emulate", "--trace", file, "touch", "ran")
-    assert (finished.status, complaint in finished.output) == (2, True)
-    assert [(each.name, each.read_text()) for each in project.folder.iterdir()] == [("notes.py", "mine")]
+def checked(npu_fresh, body, *arguments, **options):
+    def finishing(npu):
+        body(npu, *arguments)
+        torch.npu.synchronize()
+
+    return npu_fresh(finishing, races="report", **options)[0].race_findings
 
 
+def marks_of(finding, mark_at):
+    places = [*(each.captured_at or each.issued_at for each in finding.accesses), finding.made_at, finding.freed_at]
+    return [mark_at(each) for each in places if each]
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_mistake_is_one_finding_with_its_lines_and_its_cure_is_none(npu_fresh, mark_at, name):
+    body, expected, options = MISTAKES[name]
+    found = checked(npu_fresh, body, False, **options)
+    assert [(each.kind, each.remedy, marks_of(each, mark_at)) for each in found] == [expected], found
+    assert not checked(npu_fresh, body, True, **options)
+
+
+def test_streams_are_named_as_the_user_knows_them(npu_fresh):
+    def body(npu):
+        data, _ = ones(8).add_(1), torch.npu.Stream()
+        with torch.npu.stream(torch.npu.Stream()):
+            data.neg()
+        npu.new_group()
+        torch.distributed.all_reduce(data := ones(4), async_op=True)
+        data.neg()
+
+    names = {each.track.partition(" of ")[0] for found in checked(npu_fresh, body) for each in found.accesses}
+    made = f"the stream made at {__file__}:{body.__code__.co_firstlineno + 2}"
+    assert names == {"the default stream", made, "a process group's stream"}
+
+
+HOST_ACCESSES = {
+    "torch": lambda pinned: pinned.sum(),  # torch
+    "numpy": lambda pinned: numpy.sum(pinned.numpy()),  # numpy
+    "item": lambda pinned: pinned[-1].item(),  # item
+    "tolist": lambda pinned: pinned.tolist(),  # tolist
+    "write": lambda pinned: pinned[-1].fill_(1),  # write
+}
+
+
+@pytest.mark.parametrize("schedule", ["awaited-first", "at-once"])
+def test_the_hosts_own_access_to_pinned_memory_needs_a_wait_for_the_copy(npu_fresh, mark_at, schedule):
+    def body(npu, waits):
+        for name, access in HOST_ACCESSES.items():
+            pinned, data = torch.ones(16).pin_memory(), ones(8)
+            # The copy has only the end of the page, and the rewrite changes no byte.
+            target, source = (data, pinned[8:]) if name == "write" else (pinned[8:], data)
+            target.copy_(source, non_blocking=True)  # copy
+            pinned[:8].fill_(2).tolist()
+            source.sum() if name == "write" else None
+            if waits:
+                torch.npu.current_stream().record_event().synchronize()
+            access(pinned if name == "tolist" else pinned[8:])
+            torch.npu.synchronize()
+
+    found = checked(npu_fresh, body, False, schedule=schedule)
+    assert [marks_of(each, mark_at) for each in found] == [["copy", name] for name in HOST_ACCESSES]
+    assert not checked(npu_fresh, body, True, schedule=schedule)
+
+
+def test_pinned_memory_works_with_system_calls_once_it_is_waited_for_or_recycled(npu_fresh):
+    def body(npu):
+        for _ in range(3):
+            with open("/dev/zero", "rb", buffering=0) as zeros:
+                zeros.readinto((pinned := torch.empty(64, pin_memory=True)).numpy())
+            data = pinned.to("npu", non_blocking=True)
+            del pinned
+        on_host = data.to("cpu", non_blocking=True)
+        torch.npu.synchronize()
+        with open("/dev/zero", "rb", buffering=0) as zeros:
+            assert zeros.readinto(on_host.numpy()) == 256
+
+    assert not checked(npu_fresh, body)
+
+
+def test_a_crash_is_still_a_crash_while_pinned_memory_is_protected(npu_fresh):
+    def body(npu):
+        import ctypes
+
+        kept = ones(8).to("cpu", non_blocking=True)
+        return ctypes.string_at(8), kept
+
+    with pytest.raises(RankFailure, match="SIGSEGV"):
+        checked(npu_fresh, body)
+
+
+def test_a_file_name_need_not_be_ascii(npu_fresh):
+    source = "data = torch.ones(8).npu().add_(1)\nwith torch.npu.stream(torch.npu.Stream()): data.neg()"
+    names = ["größe.py", "模型.py", "🙂.py"]
+
+    def body(npu):
+        for name in names:
+            exec(compile(source, name, "exec"), {"torch": torch})
+
+    assert [each.accesses[1].issued_at.line for each in checked(npu_fresh, body)] == [f"{each}:2" for each in names]
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("target", ["reference", "emulated"])
 def test_a_users_test_fails_on_a_race_only_if_it_asks_and_then_leaves_a_timeline(project, target):
     project.write(
@@ -168,7 +322,7 @@ def test_a_users_test_fails_on_a_race_only_if_it_asks_and_then_leaves_a_timeline
     arguments = (f"--npu-target={target}", f"-ocache_dir={project.folder}/cache")
     finished = project.run("pytest", *arguments)
     assert re.findall(r"FAILED test_mine.py::(\w+)", finished.output) == ["test_asks"]
-    assert re.search(r"found a race: .*test_mine.py:5\) writes .*test_mine.py:7\) reads", finished.output)
+    assert re.search(r"(?s)found a race: .*write by .*test_mine.py:5\n.*read by .*test_mine.py:7\n", finished.output)
     with open(re.search(r"open (\S+) in Perfetto", finished.output)[1]) as trace:
         assert [each for each in json.load(trace)["traceEvents"] if re.match("RACE: .*neg", each["name"], re.I)]
     if target == "reference":

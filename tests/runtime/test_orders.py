@@ -46,6 +46,7 @@ def test_the_deferred_update_is_right_in_every_order_for_three_calls():
     assert str(search) == "0 failed of all 108 orders"
 
 
+@pytest.mark.long
 def test_without_the_fence_it_is_not(monkeypatch):
     monkeypatch.setattr(deferred_update, "fence", lambda graph: None)
     search = explore_schedules(three_calls, limit=300)
@@ -98,7 +99,7 @@ def test_an_update_behind_its_own_replay_is_a_deadlock_at_once_with_its_cycle():
     graph.replay()
     deferred_update.fence(graph)
     graph.update([{}])
-    cycle = r"stream 0 .* end of a replay on graph #0.*; graph #0 .* set by stream 32 .*; stream 32 .* on stream 0 "
+    cycle = r"(?s)stream 0 .* end of a replay on graph #0.* graph #0 .* set by stream 32 .* stream 32 .* on stream 0 "
     with pytest.raises(DeviceError, match=cycle):
         npu.current_stream().synchronize()
     assert [each.kind for each in machine.take_findings()] == ["deadlock"]
@@ -107,7 +108,7 @@ def test_an_update_behind_its_own_replay_is_a_deadlock_at_once_with_its_cycle():
 def test_a_replay_that_never_gets_its_update_is_a_stall():
     npu, machine = runtime_that_waits(0.1)
     Averaging(npu).graph.replay()
-    with pytest.raises(DeviceError, match=r"graph #0 .* which no queued task sets"):
+    with pytest.raises(DeviceError, match=r"graph #0 .*\n .* which no queued task sets"):
         npu.synchronize()
     assert [each.kind for each in machine.take_findings()] == ["stall"]
 

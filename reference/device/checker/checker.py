@@ -9,7 +9,7 @@ from ..findings import Finding, Origin
 from ..memory import Memory
 from ..spans import Span
 from ..tasks import Issue, Point, Stream, Task, ValueWait, ValueWrite, WaitFor
-from .clocks import HostTrack, Stamp
+from .clocks import HostTrack, Stamp, Track
 from .history import Access, History, Operation
 from .lifetimes import Lifetimes
 from .mistakes import Mistake, Mistakes, Race
@@ -48,6 +48,10 @@ class Checker:
         for host in self._hosts.values():
             host.lifetimes.judge_the_rest()
         return self._mistakes.take()
+
+    def trace(self, unfinished: Iterable[tuple[Track, str]]) -> str:
+        self._mistakes.choose()
+        return self.timeline.as_json(unfinished)
 
     # What a host does
 
@@ -137,7 +141,8 @@ class Checker:
         """The stream's next task touches memory that is gone. Tell whether a freed block accounts for that."""
         host, task, issue = self._hosts[stream.track.host], stream.queue[0], stream.issues[0]
         operation = Operation(task.name, issue.origin, issue.number, stream.track.now, task.captured_at)
-        return bool(self._report(host.lifetimes.freed_blocks(operation, task)))
+        self._report(freed := host.lifetimes.freed_blocks(operation, task))
+        return bool(freed)
 
     def abandon(self, stream: Stream, has_failed: bool) -> None:
         stream.issues.clear()
@@ -158,7 +163,7 @@ class Checker:
 
         # Whatever else has touched its bytes races with it.
         blocks = issue.blocks or task.blocks
-        operation = Operation(task.name, issue.origin, issue.number, stamp, task.captured_at, blocks)
+        operation = Operation(task.name, issue.origin, issue.number, stamp, task.captured_at, blocks, task.capture)
         freed = host.lifetimes.freed_blocks(operation, task) if task.blocks else ()
         reads, writes = self._footprint(task)
         if freed:
@@ -246,9 +251,8 @@ class Checker:
         return self._report(races if rewrite.issued < host.failed_at else ())
 
     def _report(self, mistakes: Sequence[Mistake]) -> list[Mistake]:
-        for mistake in mistakes:
-            self._mistakes.add(mistake)
-        return [each for each in mistakes if each.is_reported]
+        """Return those that are new, for the timeline."""
+        return [each for each in mistakes if self._mistakes.add(each)]
 
     def _forget(self, host: HostState, busy: Sequence[Stream]) -> None:
         """Drop the accesses that all queued and future work must follow."""

@@ -33,6 +33,13 @@ class Stamp(NamedTuple):
         return Stamp(self.track, tick, self.others)
 
 
+class Capture(NamedTuple):
+    """On which stream a task was captured, and its place in the order of issue then."""
+
+    track: Track
+    number: int
+
+
 class Track:
     """A track holds things that happen one after another: a stream's tasks, or a host's own accesses and waits."""
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..findings import Origin, RacingAccess
 from ..spans import Span
 from .blocks import Block
-from .clocks import Stamp, Track
+from .clocks import Capture, Stamp, Track
 
 _FEW_ACCESSES = 512
 
@@ -25,6 +25,7 @@ class Operation:
     captured_at: Origin | None = None
     blocks: Sequence[Block] = ()
     """The caching allocator's blocks that held its tensors when it was issued."""
+    capture: Capture | None = None
 
     @property
     def place(self) -> str | None:

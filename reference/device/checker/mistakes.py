@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..findings import Finding, Kind, Origin, Remedy
 from ..spans import Span
@@ -14,10 +14,13 @@ from .history import Access
 
 MAX_FINDINGS = 100
 """How many different mistakes are reported at a time."""
+_MAX_KEPT = 5000
+_MAX_LIKEWISE = 3
 
 
 class Mistake(ABC):
     is_reported = False
+    is_harmless = False
 
     @property
     @abstractmethod
@@ -35,12 +38,28 @@ class Race(Mistake):
     first: Access
     """The one that was issued first."""
     second: Access
-    repeats: dict[tuple[Track, Track], Race] = field(default_factory=dict)
-    """Its latest occurrence between each pair of tracks."""
+    occurrences: dict[tuple[Track, Track], tuple[Race, Race]] = field(default_factory=dict)
+    """Its earliest and its latest occurrence between each pair of tracks."""
+
+    variants: dict[tuple[str, str], Race] = field(default_factory=dict)
+    """Some races that it stands for, itself among them, by the names of their tasks."""
+
+    def stand_for(self, race: Race) -> None:
+        if len(self.variants) <= _MAX_LIKEWISE:
+            self.variants.setdefault((race.first.operation.name, race.second.operation.name), race)
 
     @classmethod
     def between(cls, one: Access, other: Access) -> Race:
-        return cls(one, other) if one.operation.issued < other.operation.issued else cls(other, one)
+        race = cls(one, other) if one.operation.issued < other.operation.issued else cls(other, one)
+        if race.is_within_replay and _captured(race.first) > _captured(race.second):
+            return cls(race.second, race.first)
+        return race
+
+    @property
+    def is_within_replay(self) -> bool:
+        """Whether it is between two lanes of one replay, so that the wait was missing in the capture."""
+        both_captured = self.first.operation.capture and self.second.operation.capture
+        return bool(both_captured) and self.first.track.trunk is self.second.track.trunk
 
     @property
     def identity(self) -> Hashable:
@@ -48,15 +67,16 @@ class Race(Mistake):
 
     @property
     def tracks(self) -> tuple[Track, Track]:
-        return self.first.track, self.second.track
+        """The track to wait for, and the one that must wait. A wait for a stream covers the lanes of its replays."""
+        return self.first.track if self.is_within_replay else self.first.track.trunk, self.second.track
 
     @property
     def reused_block(self) -> Block | None:
         """The first task's block, if it was freed and the second task has another tensor there."""
-        block, freed = self.first.block, None
-        if block is not None and block is not self.second.block:
-            freed = block.freed
-        return block if freed is not None and freed <= self.second.operation.issued else None
+        block = self.first.block
+        if block is None or block.freed is None or block is self.second.block:
+            return None
+        return block if block.freed <= self.second.operation.issued else None
 
     @property
     def remedy(self) -> Remedy:
@@ -65,14 +85,17 @@ class Race(Mistake):
             return "synchronize"
         if self.reused_block and waiting is not waiting.host:
             return "record_stream"
-        if awaited.trunk.is_process_groups:
+        capture = self.first.operation.capture
+        if (capture.track if capture and self.is_within_replay else awaited.trunk).is_process_groups:
             return "work.wait"
         return "synchronize" if isinstance(waiting, HostTrack) else "wait_stream"
 
     def is_mended_with(self, other: Race) -> bool:
         """Tell whether the wait that `other` lacks would order this race too."""
         waits_at = other.second.operation.issued
-        if self.tracks != other.tracks or not self.first.operation.issued < waits_at <= self.second.operation.issued:
+        if self.tracks != other.tracks or self.is_within_replay or other.is_within_replay:
+            return False
+        if not self.first.operation.issued < waits_at <= self.second.operation.issued:
             return False
         if self.remedy != other.remedy or _call(self.first) != _call(other.first):
             return False
@@ -82,10 +105,14 @@ class Race(Mistake):
     def finding(self) -> Finding:
         block = self.reused_block
         lines = [self._headline(), *_side(self.first, self.second), *_side(self.second, self.first)]
-        lines += [*(_life_of(block) if block else ()), *self._advice(), _address(self.first)]
+        lines += [*(_life_of(block) if block else ()), *self._advice()]
+        others = [each for each in self.variants.values() if each is not self]
+        lines += [f"that also mends {each.first.operation.name} and {each.second.operation.name}" for each in others]
+        lines.append(_address(self.first))
         if self.first.span != self.second.span:
             lines.append(_address(self.second))
-        return _finding("race", lines, (self.first, self.second), self.remedy, block)
+        likewise = tuple((each.first.described(), each.second.described()) for each in others)
+        return replace(_finding("race", lines, (self.first, self.second), self.remedy, block), likewise=likewise)
 
     def _headline(self) -> str:
         first, second = self.first.operation.name, self.second.operation.name
@@ -96,8 +123,11 @@ class Race(Mistake):
         return f"nothing makes {second} wait for {first}"
 
     def _advice(self) -> list[str]:
-        awaited, waiting = (each.trunk for each in self.tracks)
-        before = f"before {_line(self.second.operation.origin) or f'the {self.second.operation.name}'}"
+        first, second = self.first.operation, self.second.operation
+        awaited, waiting, place = first.stamp.track.trunk, second.stamp.track.trunk, second.origin
+        if self.is_within_replay and first.capture and second.capture:
+            awaited, waiting, place = first.capture.track, second.capture.track, second.captured_at
+        before = f"before {_line(place) or f'the {second.name}'}"
         if awaited.host is not waiting.host:
             return [
                 f"to mend it, call torch.npu.synchronize() in {awaited.host.label} before it tells the other to go on",
@@ -165,7 +195,7 @@ class FreedTooSoon(Mistake):
 
     access: Access
     block: Block
-    is_harmless: bool
+    is_harmless: bool = False
     """Whether the program happened to wait before its stream wrote any new tensor."""
 
     @property
@@ -187,49 +217,55 @@ class FreedTooSoon(Mistake):
 
 
 class Mistakes:
-    """Keeps one mistake for each bug."""
+    """This keeps each different mistake, and reports one for each bug."""
 
     def __init__(self) -> None:
         self._kept: dict[Hashable, Mistake] = {}
-        self._explained: set[Hashable] = set()
-        """The identities of those that a kept one accounts for."""
         self._racing_blocks: set[Block] = set()
         self._is_cut_off = False
 
-    def add(self, mistake: Mistake) -> None:
+    def add(self, mistake: Mistake) -> bool:
+        """Tell whether it is the first with its identity."""
         identity = mistake.identity
-        kept = self._kept.get(identity)
-        if isinstance(mistake, Race):
-            if len(self._racing_blocks) < MAX_FINDINGS**2:
+        if identity not in self._kept and len(self._kept) >= _MAX_KEPT:
+            self._is_cut_off = self._is_cut_off or not mistake.is_harmless
+            return False
+        kept = self._kept.setdefault(identity, mistake)
+        if isinstance(mistake, Race) and isinstance(kept, Race):
+            kept.stand_for(mistake)
+            earliest, _ = kept.occurrences.get(mistake.tracks, (mistake, mistake))
+            kept.occurrences[mistake.tracks] = min(earliest, mistake, key=_waits_at), mistake
+            if len(self._racing_blocks) < _MAX_KEPT:
                 self._racing_blocks.update(filter(None, (mistake.first.block, mistake.second.block)))
-            if isinstance(kept, Race):
-                kept.repeats[mistake.tracks] = mistake
-            elif identity in self._explained or self._merge(mistake):
-                return
-        if kept is None and len(self._kept) >= MAX_FINDINGS:
-            self._is_cut_off |= not (isinstance(mistake, FreedTooSoon) and mistake.is_harmless)
-        elif kept is None:
-            self._kept[identity], mistake.is_reported = mistake, True
+        return kept is mistake
+
+    def choose(self) -> list[Mistake]:
+        """Return those that no other accounts for, and mark them as reported."""
+        races: list[Race] = []
+        for race in sorted((each for each in self._kept.values() if isinstance(each, Race)), key=_first_waits_at):
+            earliest = min((each for each, _ in race.occurrences.values()), key=_waits_at)
+            for other in races[:MAX_FINDINGS]:
+                if any(map(earliest.is_mended_with, other.occurrences.get(earliest.tracks, ()))):
+                    other.stand_for(race)
+                    break
+            else:
+                races.append(race)
+        rest = [each for each in self._kept.values() if not isinstance(each, Race) and not self._adds_nothing(each)]
+        chosen = sorted([*rest, *races], key=lambda each: each.is_harmless)
+        for each in self._kept.values():
+            each.is_reported = False
+        for each in chosen[:MAX_FINDINGS]:
+            each.is_reported = True
+        return chosen
 
     def take(self) -> list[Finding]:
         """Return those found since the last time of asking. The same bug may then be reported again."""
-        findings = [each.finding() for each in self._kept.values() if not self._adds_nothing(each)]
-        if self._is_cut_off:
-            findings.append(Finding("race", f"there are more than these {MAX_FINDINGS}"))
-        self._kept, self._explained, self._racing_blocks, self._is_cut_off = {}, set(), set(), False
+        chosen = self.choose()
+        findings = [each.finding() for each in chosen[:MAX_FINDINGS]]
+        if self._is_cut_off or not all(each.is_harmless for each in chosen[MAX_FINDINGS:]):
+            findings.append(Finding("race", f"there are more than these {len(findings)}"))
+        self._kept, self._racing_blocks, self._is_cut_off = {}, set(), False
         return findings
-
-    def _merge(self, race: Race) -> bool:
-        """Tell whether a kept race accounts for this one. If none does, drop those that this one accounts for."""
-        races = {identity: each for identity, each in self._kept.items() if isinstance(each, Race)}
-        if any(race.is_mended_with(each.repeats.get(race.tracks, each)) for each in races.values()):
-            self._explained.add(race.identity)
-            return True
-        for identity, each in races.items():
-            if each.is_mended_with(race):
-                self._kept.pop(identity).is_reported = False
-                self._explained.add(identity)
-        return False
 
     def _adds_nothing(self, mistake: Mistake) -> bool:
         """A tensor that is in a race has its finding already."""
@@ -237,6 +273,18 @@ class Mistakes:
             return False
         does_harm_elsewhere = mistake.is_harmless and (FreedTooSoon, _where(mistake.access), False) in self._kept
         return does_harm_elsewhere or mistake.block in self._racing_blocks
+
+
+def _captured(access: Access) -> int:
+    return access.operation.capture.number if access.operation.capture else 0
+
+
+def _waits_at(race: Race) -> int:
+    return race.second.operation.issued
+
+
+def _first_waits_at(race: Race) -> int:
+    return min(_waits_at(earliest) for earliest, _ in race.occurrences.values())
 
 
 def _where(access: Access) -> Hashable:
