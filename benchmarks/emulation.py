@@ -19,6 +19,7 @@ ROUNDS, ROWS = 7, 20_000
 ADDITIONS = {"cpu": 500_000, "npu": 20_000}
 FEW_TASKS, MANY_TASKS = 20_000, 1_000_000
 TASKS_PER_STEP, STEPS_PER_WAIT = 10, 100
+TRAINING_STEPS = 100
 SECONDS = 1800
 
 
@@ -83,6 +84,40 @@ def small_operators(fresh: Runner, rows: int, title: str) -> None:
     print(f"checked {checked:.1f} us ({checked / emulated:.2f} times that)", flush=True)
 
 
+def seconds_of_training(npu: Any, steps: int) -> float:
+    """Each step has an upload from pinned memory, a backward pass, and a download that the host reads."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))).to("npu")
+    optimiser = torch.optim.SGD(model.parameters(), 0.01, foreach=False)
+    for count in (5, steps):
+        began = time.perf_counter()
+        for _ in range(count):
+            loss = model(torch.ones(8, 64).pin_memory().to("npu", non_blocking=True)).square().mean()
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            on_host = loss.detach().to("cpu", non_blocking=True)
+            npu.synchronize()
+            assert on_host.isfinite()
+    return time.perf_counter() - began
+
+
+def training(fresh: Runner) -> None:
+    def steps(**options: Any) -> Callable[[], float]:
+        return lambda: fresh(seconds_of_training, TRAINING_STEPS, **options)[0].value
+
+    contenders = {
+        "plain": steps(),
+        "checked": steps(races="fail"),
+        "sanitized": steps(env={"TORCH_NPU_SANITIZER": "1"}),
+    }
+    plain, checked, sanitized = by_turns(contenders, ROUNDS).values()
+    print(
+        f"a training step: emulated {plain / TRAINING_STEPS * 1e3:.1f} ms, checked {checked / plain:.2f} times that, ",
+        end="",
+    )
+    print(f"with torch_npu's sanitizer {sanitized / plain:.2f} times", flush=True)
+
+
 def growth(fresh: Runner) -> None:
     def run(tasks: int) -> float:
         with fresh.remote(Pipeline, races="fail", timeout=SECONDS) as pipeline:
@@ -111,6 +146,7 @@ def main() -> None:
         memory(fresh)
         small_operators(fresh, 1, "an addition, repeated")
         small_operators(fresh, ROWS, "an addition, each of other memory")
+        training(fresh)
         growth(fresh)
 
 

@@ -5,6 +5,7 @@
 CHECKOUT is a clone of Ascend/pytorch on the branch of the installed release. It prints a Markdown table.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -22,7 +23,7 @@ FILES = """
     allocator/test_hostallocator allocator/host/test_expandable_host_allocator
     allocator/host/test_unexpandable_host_allocator
 """.split()
-COLUMNS = ("passed", "failed", "skipped", "races")
+COLUMNS = ("passed", "failed", "skipped", "findings")
 _SECONDS_PER_TEST = 120
 _LEFT_OUT = "test_d2d_copy3"  # It fills 32 GiB.
 _PLUGIN = """
@@ -37,6 +38,7 @@ def pytest_collection_modifyitems(items):
 def run_file(file: Path, scratch: Path) -> Counter[str]:
     """After a failure torch_npu's queue drops all work, so the remaining tests get a new process."""
     counts: Counter[str] = Counter()
+    found = scratch / "findings.json"
     while True:
         (report := scratch / "report.xml").unlink(missing_ok=True)
         pytest = [sys.executable, "-m", "pytest", "-x", "-q", "--tb=line", "-p", "no:cacheprovider", str(file)]
@@ -48,10 +50,10 @@ def run_file(file: Path, scratch: Path) -> Counter[str]:
             "-p",
             "leave_out",
         ]
-        (scratch / "leave_out.py").write_text(_PLUGIN.format(finished=counts.total() - counts["races"]))
+        (scratch / "leave_out.py").write_text(_PLUGIN.format(finished=counts.total() - counts["findings"]))
         search_path = os.pathsep.join(filter(None, [str(scratch), os.environ.get("PYTHONPATH")]))
         done = subprocess.run(
-            [str(Path(sys.executable).with_name("npu-cts")), "emulate", "--check", "--", *pytest],
+            [str(Path(sys.executable).with_name("npu-cts")), "emulate", f"--findings={found}", "--", *pytest],
             cwd=scratch,
             env={**os.environ, "PYTHONPATH": search_path},
             stdout=sys.stderr,
@@ -59,7 +61,8 @@ def run_file(file: Path, scratch: Path) -> Counter[str]:
             text=True,
         )
         print(done.stderr, file=sys.stderr)
-        counts["races"] += done.stderr.count("npu-cts emulate: race: ")
+        findings = json.loads(found.read_text() or "{}").get("findings", [])
+        counts["findings"] += sum(each["kind"] in ("race", "lifetime") for each in findings)
         if not report.exists():
             sys.exit(f"{file} crashed, with status {done.returncode}")
         outcome = ""

@@ -8,7 +8,7 @@ from npu_cts.reference.device.checker.blocks import BlockEvent
 from npu_cts.reference.device.errors import DeviceError
 from npu_cts.reference.device.findings import Origin
 from npu_cts.reference.device.graphs import CaptureMode
-from npu_cts.reference.device.host import Host
+from npu_cts.reference.device.host import Event, Host
 from npu_cts.reference.device.spans import Span
 from npu_cts.reference.device.tasks import Kernel
 
@@ -115,4 +115,18 @@ def test_a_free_with_no_record_stream_is_one_finding_and_fails_only_if_it_can_do
     process.free(tensor)
     if then != "a wait":
         process.launch(process.main, writes=[process.make(span=tensor if then == "reuse" else None)])
+    assert process.kinds() == kinds
+
+
+@pytest.mark.parametrize(("waits", "kinds"), [(True, []), (False, ["lifetime"])])
+def test_record_stream_for_a_stream_that_waits_for_the_user_is_enough(process, waits, kinds):
+    """FSDP does this: it records its own stream, which waits for the process group's."""
+    recorded = process.host.create_stream(0)
+    process.launch(process.side, [tensor := process.make()])
+    if waits:
+        process.host.record(used := Event(), process.side)
+        process.host.wait_event(recorded, used)
+    process.host.record(Event(housekeeping=True), recorded)
+    process.free(tensor)
+    process.launch(process.main, writes=[process.make()])
     assert process.kinds() == kinds

@@ -216,6 +216,83 @@ def test_a_mistake_is_one_finding_with_its_lines_and_its_cure_is_none(npu_fresh,
     assert not checked(npu_fresh, body, True, **options)
 
 
+def use_elsewhere(npu, steps):
+    """These are the scenarios that torch_npu tests its own sanitizer on. Each ends with a free and a new tensor."""
+    main, sides, event = torch.npu.current_stream(), [torch.npu.Stream(), torch.npu.Stream()], torch.npu.Event()
+    data, results = torch.randn(100, device="npu"), []
+    for step in steps.split():
+        verb, _, which = step.partition(":")
+        side, tensor = sides[which == "other"], data[10:50] if which == "view" else data
+        if verb == "use":
+            side.wait_stream(main)
+        if verb in ("use", "race"):
+            with torch.npu.stream(side):
+                results.append(tensor + 1)
+        elif verb == "record":
+            tensor.record_stream(side)
+        elif verb == "join":
+            main.wait_event(side.record_event(event)) if which == "event" else main.wait_stream(side)
+        elif verb == "synchronize":
+            torch.npu.synchronize()
+        elif verb == "renew":
+            data = tensor = None
+            data = torch.randn(100, device="npu")
+    del data, tensor
+    torch.zeros(5000, device="npu")
+    torch.npu.synchronize()
+
+
+WRONG_USES = ["race", "record race", "use", "use use:other", "use join use", "use join:event use"]
+WRONG_USES += ["record use use:other", "use:view", "record renew use"]
+RIGHT_USES = ["record use", "use join", "use join:event", "use synchronize", "record use:view", "record:view use"]
+RIGHT_USES += ["renew record use"]
+SANITIZER_SAYS = {
+    "missing_wait": ["race", "record_stream"],
+    "wait_hidden_by_the_allocator": ["race", "race"],
+    "no_record_stream": ["race", "race"],
+    "no_record_stream_and_by_luck_no_reuse": ["race", "race"],
+    "overlapping_views": ["record_stream", "record_stream"],
+    "gradient_used_early": ["race", None],
+    "upload_used_early": ["race", None],
+    "early_read": ["race", "race"],
+    "weight_rebound": ["record_stream", "race"],
+    "weak_workspace": ["record_stream", "record_stream"],
+}
+"""Of a mistake, and of its cure. About the others it says nothing."""
+
+
+def sanitized(npu_fresh, body, *arguments, env=None, **options):
+    """Return what torch_npu's own sanitizer objects to in a program."""
+
+    def watching(npu):
+        from torch.cuda._sanitizer import CUDASanitizerErrors
+        from torch_npu.npu._sanitizer import npu_sanitizer
+
+        assert npu_sanitizer.enabled
+        try:
+            body(npu, *arguments)
+        except CUDASanitizerErrors:
+            return "race"
+        return "record_stream" if npu_sanitizer.event_handler.record_stream_errors else None
+
+    return npu_fresh(watching, env={"TORCH_NPU_SANITIZER": "1", **(env or {})}, timeout=20, **options)[0].value
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("steps", WRONG_USES + RIGHT_USES)
+def test_the_checker_and_torch_npus_sanitizer_agree_on_its_own_scenarios(npu_fresh, steps):
+    ours, theirs = bool(checked(npu_fresh, use_elsewhere, steps)), sanitized(npu_fresh, use_elsewhere, steps)
+    assert ours == bool(theirs) == (steps in WRONG_USES)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", [name for name, (*_, options) in MISTAKES.items() if "env" not in options])
+def test_what_the_sanitizer_makes_of_our_programs_is_as_the_docs_say(npu_fresh, name):
+    body, _, options = MISTAKES[name]
+    objects = [sanitized(npu_fresh, body, cured, **options) for cured in (False, True)]
+    assert objects == SANITIZER_SAYS.get(name, [None, None])
+
+
 def test_streams_are_named_as_the_user_knows_them(npu_fresh):
     def body(npu):
         data, _ = ones(8).add_(1), torch.npu.Stream()
@@ -292,6 +369,7 @@ def test_a_file_name_need_not_be_ascii(npu_fresh):
     def body(npu):
         for name in names:
             exec(compile(source, name, "exec"), {"torch": torch})
+            torch.npu.synchronize()
 
     assert [each.accesses[1].issued_at.line for each in checked(npu_fresh, body)] == [f"{each}:2" for each in names]
 

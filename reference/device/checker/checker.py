@@ -95,6 +95,7 @@ class Checker:
         self.timeline.add(Operation("wait", None, 0, track.now), news, ())
         if host.pinned.watches:
             self._report_rewrites(host, host.pinned.release(track.now))
+        host.lifetimes.judge()
         if host.history.has_grown:
             self._forget(host, list(busy))
 

@@ -15,16 +15,21 @@ from .history import Access, Operation
 from .mistakes import FreedSinceCapture, FreedTooSoon, Mistakes, TensorInWorkspace
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _SuspectFree:
     """A block was freed while another stream than its own may still have been using it."""
 
     block: Block
     user: Stream
-    known: tuple[Stamp, Stamp]
-    """What the host and its housekeeping had seen finish by then."""
     own_end: Point
-    """What the block's own stream had been given by then."""
+    """What the block's own stream had been given by the time of the free."""
+    allocator_events: Sequence[Point] = ()
+    """Those that may have been recorded for this block, on streams that may have waited for its user."""
+    is_harmless: bool = True
+
+    @property
+    def use(self) -> Issue:
+        return self.block.uses_elsewhere[self.user][0]
 
 
 class Lifetimes:
@@ -34,10 +39,13 @@ class Lifetimes:
         self._mistakes = mistakes
         self._made_in_capture: dict[Graph, int | None] = {}
         """For each capture that is under way, the address of a block that was made on its stream."""
-        self._last_allocator_event: dict[Stream, int] = {}
+        self._allocator_events: dict[Stream, tuple[int, Point]] = {}
+        """The latest on each stream, with its place in the order of issue."""
         self._suspects: defaultdict[Stream, list[_SuspectFree]] = defaultdict(list)
         """By the block's own stream, until that is given a task on a new block."""
         self._suspects_of_task: dict[Issue, list[_SuspectFree]] = {}
+        self._undecided: list[_SuspectFree] = []
+        """These wait until their allocator events have been reached."""
 
     def catch_up(self, card: int | None, number: int, moment: float = math.inf) -> None:
         """Take in what the allocator did before the call at `moment`, whose place in the order of issue is `number`."""
@@ -91,23 +99,32 @@ class Lifetimes:
             newest = max((each.made for each in written if each.stream is stream), default=-1)
             if due := [each for each in suspects if (each.block.freed or 0) <= newest]:
                 self._suspects[stream] = suspects[len(due) :]
-                self._suspects_of_task[issue] = [each for each in due if not self._was_recorded(each)]
+                self._suspects_of_task[issue] = [each for each in due if self._may_be_unrecorded(each)]
 
     def allocator_recorded_event(self, stream: Stream, number: int) -> None:
-        self._last_allocator_event[stream] = number
+        self._allocator_events[stream] = number, stream.end
 
     def began(self, issue: Issue, stamp: Stamp) -> None:
         for suspect in self._suspects_of_task.pop(issue, ()):
-            use, *_ = suspect.block.uses_elsewhere[suspect.user]
-            self._judge(suspect, is_harmless=use.is_before(stamp, issue.glimpsed))
+            suspect.is_harmless = suspect.use.is_before(stamp, issue.glimpsed)
+            self._undecided.append(suspect)
+
+    def judge(self) -> None:
+        """Report the suspect frees about which all is known."""
+        undecided, self._undecided = self._undecided, []
+        for suspect in undecided:
+            if all(each.reached for each in suspect.allocator_events):
+                self._judge(suspect)
+            else:
+                self._undecided.append(suspect)
 
     def judge_the_rest(self) -> None:
-        """No new tensor has been written since these frees, so they have done no harm."""
+        """Also report the frees since which no new tensor has been written, and which so have done no harm."""
         for stream, suspects in self._suspects.items():
-            for suspect in suspects:
-                if suspect.own_end.reached and not self._was_recorded(suspect):
-                    self._judge(suspect, is_harmless=True)
-            self._suspects[stream] = [each for each in suspects if not self._is_over(each)]
+            over = [each for each in suspects if each.own_end.reached and each.use.is_before(self._host.now)]
+            self._undecided += filter(self._may_be_unrecorded, over)
+            self._suspects[stream] = [each for each in suspects if each not in over]
+        self.judge()
 
     def _free(self, event: BlockEvent, number: int) -> None:
         if (block := self.blocks.remove(event.address)) is None:
@@ -118,23 +135,20 @@ class Lifetimes:
             known = self._host.now, self._host.glimpsed
             for user, (use, *_) in block.uses_elsewhere.items():
                 if not use.is_before(*known):
-                    self._suspects[block.stream].append(_SuspectFree(block, user, known, block.stream.end))
+                    self._suspects[block.stream].append(_SuspectFree(block, user, block.stream.end))
 
-    def _was_recorded(self, suspect: _SuspectFree) -> bool:
+    def _may_be_unrecorded(self, suspect: _SuspectFree) -> bool:
         """CANN is not told of record_stream. But at the free, the allocator records an event on each such stream."""
-        use, *_ = suspect.block.uses_elsewhere[suspect.user]
-        return self._last_allocator_event.get(suspect.user, -1) > use.number
+        later = {stream: end for stream, (number, end) in self._allocator_events.items() if number > suspect.use.number}
+        suspect.allocator_events = list(later.values())
+        return suspect.user not in later
 
-    def _is_over(self, suspect: _SuspectFree) -> bool:
-        use, *_ = suspect.block.uses_elsewhere[suspect.user]
-        return suspect.own_end.reached and use.is_before(self._host.now)
-
-    def _judge(self, suspect: _SuspectFree, is_harmless: bool) -> None:
+    def _judge(self, suspect: _SuspectFree) -> None:
         use, name, span, writes = suspect.block.uses_elsewhere[suspect.user]
-        if is_harmless and suspect.own_end.stamp and use.is_before(suspect.own_end.stamp):
-            return
-        operation = Operation(name, use.origin, use.number, suspect.user.track.now)
-        self._mistakes.add(FreedTooSoon(Access(operation, span, writes), suspect.block, is_harmless))
+        guards = [*suspect.allocator_events, suspect.own_end]
+        if not use.is_before(*filter(None, (each.stamp for each in guards))):
+            operation = Operation(name, use.origin, use.number, suspect.user.track.now)
+            self._mistakes.add(FreedTooSoon(Access(operation, span, writes), suspect.block, suspect.is_harmless))
 
     # Workspaces
 
@@ -152,6 +166,7 @@ class Lifetimes:
                     self._mistakes.add(TensorInWorkspace(block.scribbled_by, block))
                 if block is not None:
                     blocks.append(block)
+                    block.made_at = block.made_at or issue.origin  # Autograd's threads allocate with no line.
                     if is_queued and block.stream is not stream:
                         block.uses_elsewhere[stream] = issue, task.name, span, writes
         return blocks

@@ -186,7 +186,7 @@ class TensorInWorkspace(Mistake):
             "to mend it, hold a strong reference to the workspace for as long as operators are given it",
             _address(self.access),
         ]
-        return _finding("lifetime", lines, (self.access,), "keep alive", self.block)
+        return replace(_finding("lifetime", lines, (self.access,), "keep alive", self.block), freed_at=None)
 
 
 @dataclass(eq=False)
@@ -319,7 +319,9 @@ def _side(access: Access, other: Access | None = None) -> Iterator[str]:
 
 
 def _life_of(block: Block) -> list[str]:
-    made, freed = (_line(each) or "a place outside Python" for each in (block.made_at, block.freed_at))
+    made, freed = (
+        _line(each) or "a place inside torch, such as a backward pass" for each in (block.made_at, block.freed_at)
+    )
     return [f"the tensor was made at {made}", f"  and freed at {freed}"]
 
 
