@@ -23,7 +23,7 @@ _LAUNCH = Signature("the launch of an operator")
 def answer(caller: Caller, index: int, payload: Payload) -> None:
     if index == JOURNAL:
         wants_reply = payload.word()
-        read_journal(caller.process, payload)
+        read_journal(caller.process, payload.rest())
         if wants_reply:
             caller.wire.done(0)
         return

@@ -1,39 +1,38 @@
 """Reads the shim's journal: the blocks, pools and streams that torch_npu deals out without telling CANN."""
 
 import struct
-from enum import IntEnum
 
 from npu_cts.reference.device.checker.blocks import BlockEvent
 from npu_cts.reference.device.spans import Span
 
 from .clients import Process
-from .wire import Payload, origin_in
+from .wire import ABSENT, origin_at
 
-_WORDS = struct.Struct("6Q")
-
-
-class _Entry(IntEnum):
-    BLOCK_MADE = 0
-    BLOCK_FREED = 1
-    STREAM_MADE = 2
-    POOL_SEGMENT = 3
-    POOLS_LISTED = 4
+_ENTRY = struct.Struct("7Q")
+"""The last word is the size of the place that follows."""
+_MOMENT_BYTES = 8
+_BLOCK_MADE, _BLOCK_FREED, _STREAM_MADE, _POOL_SEGMENT, _POOLS_LISTED = range(5)
 
 
-def read_journal(process: Process, journal: Payload) -> None:
-    host, segments = process.host, process.pool_segments
+def read_journal(process: Process, journal: bytes) -> None:
+    """Every operator with a result makes two entries, so this is written for speed."""
+    host, streams, at = process.host, process.handles.get, 0
     with host.machine.lock:
-        while journal:
-            kind, moment, device, address, size, other = _WORDS.unpack(journal.take(_WORDS.size))
-            origin = origin_in(blob) if (blob := journal.blob()) else None
-            if kind == _Entry.BLOCK_MADE:
-                host.note_block(device, BlockEvent(moment, address, size, process.handles.get(other), origin))
-            elif kind == _Entry.BLOCK_FREED:
+        while at < len(journal):
+            kind, moment, device, address, size, other, place_bytes = _ENTRY.unpack_from(journal, at)
+            at += _ENTRY.size
+            origin = None
+            if place_bytes != ABSENT:
+                origin = origin_at(journal[at + _MOMENT_BYTES : at + place_bytes])
+                at += place_bytes
+            if kind == _BLOCK_MADE:
+                host.note_block(device, BlockEvent(moment, address, size, streams(other), origin))
+            elif kind == _BLOCK_FREED:
                 host.note_block(device, BlockEvent(moment, address, None, None, origin))
-            elif kind == _Entry.STREAM_MADE and origin and (stream := process.handles.get(other)):
+            elif kind == _STREAM_MADE and origin and (stream := streams(other)):
                 host.name_stream(stream, f"the stream made at {origin.line}")
-            elif kind == _Entry.POOL_SEGMENT:
-                segments.append((Span(address, size), other))
-            elif kind == _Entry.POOLS_LISTED:
-                host.note_pools(segments)
-                segments.clear()
+            elif kind == _POOL_SEGMENT:
+                process.pool_segments.append((Span(address, size), other))
+            elif kind == _POOLS_LISTED:
+                host.note_pools(process.pool_segments)
+                process.pool_segments.clear()

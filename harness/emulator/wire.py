@@ -39,6 +39,9 @@ class Payload:
         self._at += size
         return self._data[self._at - size : self._at]
 
+    def rest(self) -> bytes:
+        return self.take(len(self._data) - self._at)
+
     def word(self, signed: bool = False) -> int:
         return int.from_bytes(self.take(8), "little", signed=signed)
 
@@ -104,11 +107,11 @@ class Wire:
 
 def origin_in(blob: bytes) -> Origin:
     """Decode what put_place in the shim sends: the moment, the line's number, torch_npu's function and the file."""
-    origin, (moment,) = _origin_at(blob[_WORD.size :]), _WORD.unpack_from(blob)
+    origin, (moment,) = origin_at(blob[_WORD.size :]), _WORD.unpack_from(blob)
     return Origin(origin.line, origin.call, moment) if moment else origin
 
 
 @functools.lru_cache(maxsize=4096)
-def _origin_at(blob: bytes) -> Origin:
+def origin_at(blob: bytes) -> Origin:
     call, _, path = blob[_WORD.size :].decode(errors="replace").partition("\0")
     return Origin(f"{path}:{int.from_bytes(blob[: _WORD.size], 'little', signed=True)}", call or None)

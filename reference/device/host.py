@@ -339,8 +339,8 @@ class Host:
     def _arrive(self, card: int | None) -> Origin | None:
         """Return the place of the call that is being made, once the checker knows the blocks as they were there."""
         origin = self._locate()
-        if origin and self._checked and self._checked.lifetimes.blocks.pending[card]:
-            self._checked.lifetimes.catch_up(card, self._next_number(), origin.moment)
+        if origin and origin.moment and self._checked and self.machine.checker:
+            self._checked.lifetimes.catch_up(card, self.machine.checker.next_number(), origin.moment)
         return origin
 
     def _catch_up(self, card: int | None) -> None:

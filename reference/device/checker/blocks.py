@@ -57,35 +57,32 @@ class Blocks:
         """By card. The allocator runs ahead of the task queue, so its events wait here for the tasks before them."""
         self.pools: list[tuple[Span, Hashable]] = []
         """The segments that belong to private pools, each with its pool, in the order of their addresses."""
-        self._live: dict[int, Block] = {}
+        self.live: dict[int, Block] = {}
         self._addresses: list[int] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._addresses)
-
     def add(self, block: Block) -> None:
-        if block.address not in self._live:
+        if block.address not in self.live:
             bisect.insort(self._addresses, block.address)
-        self._live[block.address] = block
+        self.live[block.address] = block
 
     def remove(self, address: int) -> Block | None:
-        if (block := self._live.pop(address, None)) is not None:
+        if (block := self.live.pop(address, None)) is not None:
             del self._addresses[bisect.bisect_left(self._addresses, address)]
         return block
 
     def holding(self, span: Span) -> Block | None:
-        if (block := self._live.get(span.address)) is None:
+        if (block := self.live.get(span.address)) is None:
             index = bisect.bisect_right(self._addresses, span.address)
             if index == 0:
                 return None
-            block = self._live[self._addresses[index - 1]]
+            block = self.live[self._addresses[index - 1]]
         return block if span.address + span.size <= block.address + block.size else None
 
     def overlapping(self, span: Span) -> Iterator[Block]:
         first = max(bisect.bisect_right(self._addresses, span.address) - 1, 0)
         for address in self._addresses[first : bisect.bisect_left(self._addresses, span.address + span.size)]:
-            if span.overlaps(Span(address, self._live[address].size)):
-                yield self._live[address]
+            if span.overlaps(Span(address, self.live[address].size)):
+                yield self.live[address]
 
     def pool_of(self, address: int) -> Hashable:
         """Return the private pool that has this address, or None for the ordinary pool."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..findings import Finding, Origin
 from ..memory import Memory
 from ..spans import Span
-from ..tasks import Issue, Point, Stream, Task, ValueWait, ValueWrite, WaitFor
+from ..tasks import Issue, Kernel, Point, Stream, Task, ValueWait, ValueWrite, WaitFor
 from .clocks import HostTrack, Stamp, Track
 from .history import Access, History, Operation
 from .lifetimes import Lifetimes
@@ -39,10 +39,8 @@ class Checker:
         self._issues = itertools.count()
         self._hosts: dict[HostTrack, HostState] = {}
         self._mistakes = Mistakes()
-
-    def next_number(self) -> int:
-        """Take the next place in the order of issue."""
-        return next(self._issues)
+        self.next_number = self._issues.__next__
+        """This takes the next place in the order of issue."""
 
     def take_findings(self) -> list[Finding]:
         for host in self._hosts.values():
@@ -76,7 +74,7 @@ class Checker:
         stream.issues.append(issue)
         if host.peers:
             issue.heard = [each.track.now for each in host.peers]
-        if host.lifetimes.blocks and stream.replayed is None:
+        if host.lifetimes.blocks.live and stream.replayed is None:
             host.lifetimes.issued(stream, task, issue)
         # A flag is there to be polled and set while work is queued.
         if isinstance(task, ValueWrite):
@@ -125,18 +123,18 @@ class Checker:
 
     def run(self, company: Sequence[Stream], work: Callable[[Memory], None]) -> None:
         """Do the work of the tasks at the head of these streams. Only a collective has more than one."""
-        stamps = [self._begin(stream) for stream in company]
-        task, pinned = company[0].queue[0], self._hosts[company[0].track.host].pinned
-        filled = [span for span in task.pinned if span in task.writes] if task.pinned else ()
-        intact = pinned.intact_under(filled) if filled else ()
-        work(self._memory)
-        if intact:
+        stamps = list(map(self._begin, company))
+        if (task := company[0].queue[0]).pinned:
+            pinned = self._hosts[company[0].track.host].pinned
+            intact = pinned.intact_under([span for span in task.pinned if span in task.writes])
+            work(self._memory)
             pinned.renew(intact)
+        else:
+            work(self._memory)
         for stream in company:
             stream.issues.popleft()
-            if len(stamps) > 1:
-                for stamp in stamps:
-                    stream.track.now = stream.track.now.after(stamp)
+            for stamp in stamps if len(stamps) > 1 else ():
+                stream.track.now = stream.track.now.after(stamp)
 
     def explain_fault(self, stream: Stream) -> bool:
         """The stream's next task touches memory that is gone. Tell whether a freed block accounts for that."""
@@ -157,7 +155,8 @@ class Checker:
 
         # The task follows its stream, what its host knew when it issued it, and what it waits for.
         stamp = track.now.after(issue.follows)
-        awaited = self._awaited_by(host, task, stamp)
+        is_plain = isinstance(task, Kernel) and task.group is None
+        awaited = () if is_plain else self._awaited_by(host, task, stamp)
         for each in awaited:
             stamp = stamp.after(each)
         track.now = issue.ran = stamp = stamp.at(next(self._ticks))
@@ -166,7 +165,7 @@ class Checker:
         blocks = issue.blocks or task.blocks
         operation = Operation(task.name, issue.origin, issue.number, stamp, task.captured_at, blocks, task.capture)
         freed = host.lifetimes.freed_blocks(operation, task) if task.blocks else ()
-        reads, writes = self._footprint(task)
+        reads, writes = (task.reads, task.writes) if is_plain else self._footprint(task)
         if freed:
             # That is the bug, and races with the block's next tensors would only repeat it.
             reads, writes = ([s for s in its if not any(e.block.holds(s) for e in freed)] for its in (reads, writes))
@@ -175,7 +174,7 @@ class Checker:
             found += self._report(freed)
         if task.pinned:
             found += self._report_rewrites(host, host.pinned.began(issue, operation))
-        if issue.blocks and issue.number < host.failed_at:
+        if issue in host.lifetimes.suspects_of_task and issue.number < host.failed_at:
             host.lifetimes.began(issue, stamp)
         self.timeline.add(operation, awaited, found)
         return stamp
@@ -219,25 +218,32 @@ class Checker:
         glimpsed: Stamp,
         heard: Sequence[Stamp],
     ) -> list[Mistake]:
+        """Add the accesses to the history, and report the races with those that are there."""
+        if host.peers:
+            reads, writes = (list(map(self._memory.original, spans)) for spans in (reads, writes))
+        elif host.history.is_all_before(operation.stamp):
+            host.history.add(operation, reads, writes)
+            return []
+        accesses = [Access(operation, span, True) for span in writes]
+        accesses += [Access(operation, span, False) for span in reads if span not in writes]
         races = []
-        for spans, writing in ((writes, True), (reads, False)):
-            for span in spans:
-                if span.size == 0 or (not writing and span in writes):
-                    continue
-                access = Access(operation, self._memory.original(span) if host.peers else span, writing)
-                for earlier in host.history.unordered(access.span, operation.stamp, with_reads=writing):
-                    # An allocator hands a block on once it has seen its last use finish. The new tensor is written
-                    # first: by a task, or in pinned memory by the host, which we do not see.
-                    if (writing or earlier.recycled or span in pinned) and glimpsed.follows(earlier.operation.stamp):
-                        earlier.recycled = True
-                    else:
+        for access in accesses:
+            for earlier in host.history.unordered(access.span, operation.stamp, with_reads=access.writes):
+                # An allocator hands a block on once it has seen its last use finish. The new tensor is written
+                # first: by a task, or in pinned memory by the host, which we do not see.
+                is_recycled = earlier.span in earlier.operation.recycled
+                if not (access.writes or is_recycled or access.span in pinned) or not glimpsed.follows(
+                    earlier.operation.stamp
+                ):
+                    races.append(Race.between(earlier, access))
+                elif not is_recycled:
+                    earlier.operation.recycled += (earlier.span,)
+            for peer in host.peers:
+                # Processes talk through pipes, which we do not see. So all that a peer had waited for counts.
+                for earlier in peer.history.unordered(access.span, operation.stamp, with_reads=access.writes):
+                    if not any(each.follows(earlier.operation.stamp) for each in heard):
                         races.append(Race.between(earlier, access))
-                for peer in host.peers:
-                    # Processes talk through pipes, which we do not see. So all that a peer had waited for counts.
-                    for earlier in peer.history.unordered(access.span, operation.stamp, with_reads=writing):
-                        if not any(each.follows(earlier.operation.stamp) for each in heard):
-                            races.append(Race.between(earlier, access))
-                host.history.add(access)
+        host.history.add(operation, reads, writes)
         if not races:
             return []
         failed_at = min(each.failed_at for each in (host, *host.peers))

@@ -26,6 +26,8 @@ class Operation:
     blocks: Sequence[Block] = ()
     """The caching allocator's blocks that held its tensors when it was issued."""
     capture: Capture | None = None
+    recycled: tuple[Span, ...] = ()
+    """Those of its spans that have since gone to another tensor."""
 
     @property
     def place(self) -> str | None:
@@ -41,8 +43,6 @@ class Access:
     operation: Operation
     span: Span
     writes: bool
-    recycled: bool = False
-    """Its memory has since gone to another tensor."""
 
     @property
     def track(self) -> Track:
@@ -64,23 +64,25 @@ class _Accesses:
 
     def __init__(self) -> None:
         self.latest_tick = 0
-        self.by_span: dict[Span, Access] = {}
+        self.by_span: dict[Span, Operation] = {}
         self._by_magnitude: defaultdict[int, list[Span]] = defaultdict(list)
         """Each list is sorted. Among spans of like size, only those that start near a range can reach into it."""
 
-    def add(self, access: Access) -> None:
-        if access.span not in self.by_span:
-            bisect.insort(self._by_magnitude[access.span.size.bit_length()], access.span)
-        self.by_span[access.span] = access
-        self.latest_tick = max(self.latest_tick, access.operation.stamp.tick)
+    def add(self, operation: Operation, spans: Sequence[Span]) -> None:
+        for span in spans:
+            if span not in self.by_span:
+                bisect.insort(self._by_magnitude[span.size.bit_length()], span)
+            self.by_span[span] = operation
+        if operation.stamp.tick > self.latest_tick:
+            self.latest_tick = operation.stamp.tick
 
-    def overlapping(self, span: Span, after_tick: int) -> Iterator[Access]:
+    def overlapping(self, span: Span, after_tick: int) -> Iterator[tuple[Operation, Span]]:
         for magnitude, spans in self._by_magnitude.items():
             first = bisect.bisect_left(spans, (span.address - (1 << magnitude),))
             for other in spans[first : bisect.bisect_left(spans, (span.address + span.size,), first)]:
-                access = self.by_span[other]
-                if access.operation.stamp.tick > after_tick and span.overlaps(other):
-                    yield access
+                operation = self.by_span[other]
+                if operation.stamp.tick > after_tick and span.overlaps(other):
+                    yield operation, other
 
 
 class History:
@@ -92,21 +94,34 @@ class History:
     def has_grown(self) -> bool:
         return self._added_until_forgetting < 0
 
-    def add(self, access: Access) -> None:
-        self._accesses[access.operation.stamp.track, access.writes].add(access)
-        self._added_until_forgetting -= 1
+    def add(self, operation: Operation, reads: Sequence[Span], writes: Sequence[Span]) -> None:
+        track = operation.stamp.track
+        if reads:
+            self._accesses[track, False].add(operation, reads)
+        if writes:
+            self._accesses[track, True].add(operation, writes)
+        self._added_until_forgetting -= len(reads) + len(writes)
+
+    def is_all_before(self, stamp: Stamp) -> bool:
+        """Tell whether `stamp` follows every access. For most tasks it does, and no span need be looked at."""
+        for (track, _), accesses in self._accesses.items():
+            if track is not stamp.track and accesses.latest_tick > stamp.others.get(track, 0):
+                return False
+        return True
 
     def unordered(self, span: Span, stamp: Stamp, with_reads: bool) -> Iterator[Access]:
         """Yield the accesses to some of these bytes that `stamp` does not follow."""
         for (track, writes), accesses in self._accesses.items():
             if (writes or with_reads) and accesses.latest_tick > (known := stamp.knows_of(track)):
-                yield from accesses.overlapping(span, known)
+                for operation, its_span in accesses.overlapping(span, known):
+                    yield Access(operation, its_span, writes)
 
     def forget_until(self, stamp: Stamp) -> None:
         """Everything still to run follows `stamp`, so nothing can race with what came before it."""
-        everything = [access for accesses in self._accesses.values() for access in accesses.by_span.values()]
-        kept = [access for access in everything if not stamp.follows(access.operation.stamp)]
-        self._accesses.clear()
-        for access in kept:
-            self.add(access)
-        self._added_until_forgetting = _FEW_ACCESSES + 2 * len(kept)
+        everything, self._accesses, kept = self._accesses, defaultdict(_Accesses), 0
+        for key, accesses in everything.items():
+            for span, operation in accesses.by_span.items():
+                if not stamp.follows(operation.stamp):
+                    self._accesses[key].add(operation, [span])
+                    kept += 1
+        self._added_until_forgetting = _FEW_ACCESSES + 2 * kept

@@ -43,7 +43,7 @@ class Lifetimes:
         """The latest on each stream, with its place in the order of issue."""
         self._suspects: defaultdict[Stream, list[_SuspectFree]] = defaultdict(list)
         """By the block's own stream, until that is given a task on a new block."""
-        self._suspects_of_task: dict[Issue, list[_SuspectFree]] = {}
+        self.suspects_of_task: dict[Issue, list[_SuspectFree]] = {}
         self._undecided: list[_SuspectFree] = []
         """These wait until their allocator events have been reached."""
 
@@ -99,13 +99,13 @@ class Lifetimes:
             newest = max((each.made for each in written if each.stream is stream), default=-1)
             if due := [each for each in suspects if (each.block.freed or 0) <= newest]:
                 self._suspects[stream] = suspects[len(due) :]
-                self._suspects_of_task[issue] = [each for each in due if self._may_be_unrecorded(each)]
+                self.suspects_of_task[issue] = [each for each in due if self._may_be_unrecorded(each)]
 
     def allocator_recorded_event(self, stream: Stream, number: int) -> None:
         self._allocator_events[stream] = number, stream.end
 
     def began(self, issue: Issue, stamp: Stamp) -> None:
-        for suspect in self._suspects_of_task.pop(issue, ()):
+        for suspect in self.suspects_of_task.pop(issue, ()):
             suspect.is_harmless = suspect.use.is_before(stamp, issue.glimpsed)
             self._undecided.append(suspect)
 
@@ -131,7 +131,7 @@ class Lifetimes:
             return
         block.freed_at, block.freed = event.origin, number
         # During a capture the allocator puts off its events, and so does not show which streams were recorded.
-        if block.stream is not None and not self._made_in_capture:
+        if block.uses_elsewhere and block.stream is not None and not self._made_in_capture:
             known = self._host.now, self._host.glimpsed
             for user, (use, *_) in block.uses_elsewhere.items():
                 if not use.is_before(*known):
@@ -154,21 +154,27 @@ class Lifetimes:
 
     def _note_accesses(self, stream: Stream, task: Task, issue: Issue, is_queued: bool = False) -> Sequence[Block]:
         """Return the blocks that hold the task's tensors, and report any that lie in a workspace."""
-        blocks = []
-        for spans, writes in ((task.reads, False), (task.writes, True)):
-            for span in spans:
-                block = self.blocks.holding(span) if span.size else None
-                if writes and (block is None or span is task.workspace) and span.size:
-                    self._check_scratch(stream, task, issue, span, block)
-                elif block is not None and writes:
-                    block.holds_data, block.scribbled_by = True, None
-                elif block is not None and block.scribbled_by is not None:
-                    self._mistakes.add(TensorInWorkspace(block.scribbled_by, block))
-                if block is not None:
-                    blocks.append(block)
-                    block.made_at = block.made_at or issue.origin  # Autograd's threads allocate with no line.
-                    if is_queued and block.stream is not stream:
-                        block.uses_elsewhere[stream] = issue, task.name, span, writes
+        blocks, holding = [], self.blocks.holding
+        for span in task.reads:
+            if (block := holding(span)) is None:
+                continue
+            blocks.append(block)
+            if block.scribbled_by is not None and span.size:
+                self._mistakes.add(TensorInWorkspace(block.scribbled_by, block))
+            if block.stream is not stream and is_queued and span.size:
+                block.uses_elsewhere[stream] = issue, task.name, span, False
+        for span in task.writes:
+            block = holding(span)
+            if block is None or span is task.workspace:
+                self._check_scratch(stream, task, issue, span, block)
+            else:
+                block.holds_data, block.scribbled_by = True, None
+            if block is None:
+                continue
+            blocks.append(block)
+            block.made_at = block.made_at or issue.origin  # Autograd's threads allocate with no line.
+            if block.stream is not stream and is_queued and span.size:
+                block.uses_elsewhere[stream] = issue, task.name, span, True
         return blocks
 
     def _check_scratch(self, stream: Stream, task: Task, issue: Issue, span: Span, holder: Block | None) -> None:

@@ -81,6 +81,8 @@ class PinnedMemory:
 
     def intact_under(self, written: Sequence[Span]) -> list[_Upload]:
         """A task is about to fill these spans. That is not the host rewriting them, so pass the result to `renew`."""
+        if not written:
+            return []
         overlapped = (each for each in self._every_upload() if any(map(each.span.overlaps, written)))
         return [each for each in overlapped if each.digest == self._memory.digest(each.span)]
 

@@ -24,7 +24,7 @@ class Timeline:
 
     def add(self, operation: Operation, awaited: Sequence[Stamp], mistakes: Sequence[Mistake]) -> None:
         self._added += 1
-        if not self._entries.maxlen:
+        if self._entries.maxlen == 0:
             return
         ticks = [each.tick for each in awaited] if awaited else ()
         self._entries.append(
