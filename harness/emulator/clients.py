@@ -172,6 +172,11 @@ class Caller:
         self.chosen_device: int | None = None
 
     @property
+    def current_device(self) -> int | None:
+        """Unlike `device`, this opens none."""
+        return self.process.default_device if self.chosen_device is None else self.chosen_device
+
+    @property
     def device(self) -> int:
         if self.chosen_device is None:
             if self.process.default_device is None:

@@ -42,11 +42,10 @@ class TaskGroup:
     def patch(self, kernels: Sequence[Kernel]) -> Task:
         """Make a task that installs `kernels`. It takes effect in stream order, and not when it is issued."""
         old, new = [each.name for each in self.kernels], [each.name for each in kernels]
-        # CANN's own sample ends an update in which it issued nothing.
-        require(not new or new == old, f"an update issued {new} for a group of {old}", Code.TASK_GROUP)
+        require(new == old, f"an update issued {new} for a group of {old}", Code.INTERNAL)
 
         def install(memory: Memory) -> None:
-            self.kernels[: len(kernels)] = kernels
+            self.kernels[:] = kernels
 
         update = Kernel("task update", install, reads=(), writes=())
         update.group, update.patches_group = self.span, True
@@ -96,17 +95,26 @@ class Graph:
         self.pool: Hashable = None
         """The caching allocator's private pool from which the capture allocated, if that is known."""
         self.lanes: dict[Stream, list[Task | CapturedPoint]] = {origin: []}
+        self._unawaited: dict[Stream, CapturedPoint] = {}
+        """Each lane's latest event record, unless another lane waits for it."""
         self._open_group: tuple[Stream, TaskGroup] | None = None
 
     def add(self, stream: Stream, entry: Task | CapturedPoint) -> None:
         """Capture a task, or a wait for a point in another lane."""
         if self._open_group is not None:
             owner, group = self._open_group
-            if stream is not owner or not isinstance(entry, Kernel):
+            require(stream is owner, f"{owner.name} has an open task group", Code.TASK_GROUP_INTERRUPTED)
+            if not isinstance(entry, Kernel):
                 raise DeviceError(Code.TASK_GROUP, f"an open task group takes only kernels on {owner.name}")
             group.kernels.append(entry)
             entry = _Slot(group, len(group.kernels) - 1)
         self.lanes.setdefault(stream, []).append(entry)
+        if isinstance(entry, CapturedPoint) and entry.lane is not stream and self._unawaited.get(entry.lane) is entry:
+            del self._unawaited[entry.lane]
+
+    def record(self, stream: Stream) -> CapturedPoint:
+        self._unawaited[stream] = self.end_of(stream)
+        return self._unawaited[stream]
 
     def end_of(self, stream: Stream) -> CapturedPoint:
         return CapturedPoint(self, stream, len(self.lanes[stream]))
@@ -133,6 +141,9 @@ class Graph:
         for stream, lane in self.lanes.items():
             reason = f"{stream.name} has captured work that {self.origin.name} never waits for"
             require(joined.get(stream, 0) == len(lane), reason, Code.STREAM_UNJOINED)
+            # To CANN a record is a task, so even a spare one after the join leaves a side stream unjoined.
+            reason = f"{stream.name} ends with an event record that nothing waits for"
+            require(stream is self.origin or stream not in self._unawaited, reason, Code.STREAM_UNJOINED)
 
     def instantiate(self, start: Point) -> dict[Stream, list[Task]]:
         """Make new streams and their tasks for one replay that begins at `start`. The origin's comes first."""

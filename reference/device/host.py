@@ -167,7 +167,7 @@ class Host:
     def record(self, event: Event, stream: Stream) -> None:
         with self.machine.lock:
             if stream in self._captures:
-                event.point, event.stamp = self._captures[stream].end_of(stream), None
+                event.point, event.stamp = self._captures[stream].record(stream), None
             else:
                 stamp = Timestamp()
                 self.launch(stream, stamp)
@@ -187,7 +187,7 @@ class Host:
                 if stream not in point.graph.lanes:
                     self._take_stream(point.graph, self._devices[stream])
                 graph = self._captures.setdefault(stream, point.graph)
-                require(graph is point.graph, "one capture cannot wait for another", Code.CAPTURE_DEPENDENCY)
+                require(graph is point.graph, "one capture cannot wait for another", Code.CAPTURE_CONFLICT)
                 graph.add(stream, point)
 
     def query_event(self, event: Event, housekeeping: bool = False) -> bool:
@@ -246,7 +246,7 @@ class Host:
     def replay(self, graph: Graph, stream: Stream) -> None:
         with self.machine.lock:
             self._refuse_if_capturing([stream])
-            require(not graph.capturing, f"{graph.name} is still being captured", Code.STREAM_CAPTURED)
+            require(not graph.capturing, f"{graph.name} is still being captured", Code.GRAPH_CAPTURING)
             self.machine.make_room(stream)
             stream.raise_if_failed()
             lanes, line = graph.instantiate(stream.end), self._arrive(stream.track.card)
@@ -279,10 +279,15 @@ class Host:
         previous, self._thread.mode = getattr(self._thread, "mode", CaptureMode.GLOBAL), mode
         return previous
 
-    def access_now(self, task: Task) -> None:
-        """Declare a synchronous copy or fill. It is not captured, so a capture's mode decides if it is allowed."""
+    def access_now(self, task: Task, device: int | None = None) -> None:
+        """Declare a synchronous copy or fill. It is not captured, so a capture's mode decides if it is allowed.
+
+        Only the captures on the calling thread's `device` count. If that is not given, all do.
+        """
         mode = getattr(self._thread, "mode", CaptureMode.GLOBAL)
-        for graph in list(self._captures.values()):
+        for stream, graph in list(self._captures.items()):
+            if device not in (None, self._devices.get(stream)):
+                continue
             own = graph.thread == threading.get_ident() and CaptureMode.RELAXED not in (mode, graph.mode)
             everyones = mode is CaptureMode.GLOBAL and graph.mode is CaptureMode.GLOBAL
             require(not (own or everyones), "a synchronous copy or fill during a capture", Code.CAPTURE_MODE)
@@ -361,7 +366,7 @@ class Host:
 
     def _add_to_update(self, stream: Stream, task: Task) -> None:
         if not isinstance(task, Kernel):
-            raise DeviceError(Code.TASK_GROUP, f"an update takes only kernels, not {task.name}")
+            raise DeviceError(Code.TASK_TYPE, f"an update takes only kernels, not {task.name}")
         (group, kernels), kernel = self._updates[stream], copy.copy(task)
         if self._checked:
             self._checked.lifetimes.updated(group.graph, kernel)

@@ -53,6 +53,32 @@ def test_work_on_a_side_stream_after_its_join_is_refused(bench):
     assert host.capture_of(side) is None
 
 
+def test_a_spare_record_on_a_side_stream_after_its_join_is_refused(bench):
+    host, (origin, side) = bench.host, bench.streams("origin", "side")
+    host.begin_capture(origin, CaptureMode.GLOBAL)
+    order(host, origin, side)
+    order(host, side, origin)
+    host.record(Event(), side)
+    assert code_of(host.end_capture, origin) is Code.STREAM_UNJOINED
+
+
+def test_what_other_streams_may_not_do_to_an_unfinished_capture(bench):
+    host, (origin, side, other, outside) = bench.host, bench.streams("origin", "side", "other", "outside")
+    graph = host.begin_capture(origin, CaptureMode.RELAXED)
+    captured = order(host, origin, side)
+    host.begin_capture(other, CaptureMode.RELAXED)
+    assert code_of(host.wait_event, other, captured) is Code.CAPTURE_CONFLICT
+    assert code_of(host.replay, graph, outside) is Code.GRAPH_CAPTURING
+    host.begin_task_group(origin)
+    assert code_of(host.launch, side, bench.mark("beside")) is Code.TASK_GROUP_INTERRUPTED
+
+
+def test_a_capture_bars_synchronous_copies_only_on_its_own_card(bench):
+    bench.host.begin_capture(bench.streams("origin")[0], CaptureMode.GLOBAL)
+    assert code_of(bench.host.access_now, bench.mark("copy"), 0) is Code.CAPTURE_MODE
+    bench.host.access_now(bench.mark("copy"), 1)
+
+
 def test_what_a_capture_forbids(bench):
     host, (origin, side, outside) = bench.host, bench.streams("origin", "side", "outside")
     host.record(earlier := Event(), outside)
@@ -107,8 +133,10 @@ def test_an_update_takes_effect_in_stream_order_and_so_can_overtake_a_replay(ben
 def test_an_update_must_issue_the_same_tasks(bench):
     view, (updates,) = bench.upload(torch.zeros(1)), bench.streams("updates")
     _, group = capture_one_addition(bench, view)
-    for tasks in ([bench.mark("other")], [bench.add(view, 1)] * 2):
+    for tasks in ([], [bench.mark("other")], [bench.add(view, 1)] * 2):
         bench.host.begin_update(updates, group)
         for task in tasks:
             bench.host.launch(updates, task)
-        assert code_of(bench.host.end_update, updates) is Code.TASK_GROUP
+        assert code_of(bench.host.end_update, updates) is Code.INTERNAL
+    bench.host.begin_update(updates, group)
+    assert code_of(bench.host.record, Event(), updates) is Code.TASK_TYPE

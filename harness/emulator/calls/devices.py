@@ -42,9 +42,8 @@ def set_device(caller: Caller, device: int) -> None:
 
 @serves("aclrtGetDevice")
 def get_device(caller: Caller) -> int | None:
-    # Unlike other calls, this one does not fall back on the default device.
-    require(caller.chosen_device is not None, "this thread has set no device", Code.NO_CONTEXT)
-    return caller.chosen_device
+    require(caller.current_device is not None, "this thread has set no device", Code.NO_CONTEXT)
+    return caller.current_device
 
 
 @serves("aclrtResetDevice")

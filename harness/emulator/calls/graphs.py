@@ -14,7 +14,7 @@ _MODE = struct.Struct("i")
 @serves("aclmdlRICaptureBegin")
 def begin_capture(caller: Caller, stream: Stream, mode: int) -> None:
     is_default = stream in caller.process.default_streams.values()
-    require(not is_default, "CANN's default stream cannot be captured", Code.DEFAULT_STREAM_CAPTURE)
+    require(not is_default, "CANN's default stream cannot be captured", Code.NOT_SUPPORTED)
     caller.host.begin_capture(stream, CaptureMode(mode))
 
 

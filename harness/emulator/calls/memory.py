@@ -125,7 +125,7 @@ def copy_now(caller: Caller, target: int, capacity: int, source: int, size: int,
     """It waits for no stream, as on a card."""
     _check_copy(caller, target, capacity, source, size, direction)
     reads, writes = ([Span(each, size)] if _is_shared(each) else [] for each in (source, target))
-    caller.host.access_now(Task("synchronous copy", reads, writes))
+    caller.host.access_now(Task("synchronous copy", reads, writes), caller.current_device)
     for done in range(0, size, _COPY_STEP):
         piece = Span(source + done, min(size - done, _COPY_STEP))
         data = caller.memory.read(piece) if _is_shared(source) else caller.wire.read(piece.address, piece.size)
@@ -142,19 +142,15 @@ def copy_later(
     if _is_shared(source) and _is_shared(target):
         caller.host.launch(stream, kernels.copy(target, Span(source, size)))
         return
-    require(not caller.host.capture_of(stream), "a captured copy needs pinned memory", Code.CAPTURE_MODE)
-    if _is_shared(target):
-        caller.host.launch(stream, kernels.staged_copy(target, caller.wire.read(source, size)))
-    else:
-        # Pageable memory can be reached only while its thread is in the call.
-        caller.host.synchronize_stream(stream)
-        copy_now(caller, target, capacity, source, size, direction)
+    # The device cannot reach pageable memory later, so CANN waits for the stream and then copies at once.
+    caller.host.synchronize_stream(stream)
+    copy_now(caller, target, capacity, source, size, direction)
 
 
 @serves("aclrtMemset")
 def fill_now(caller: Caller, target: int, capacity: int, value: int, size: int) -> None:
     _check_fits(size, capacity)
-    caller.host.access_now(Task("synchronous fill", writes=[Span(target, size)]))
+    caller.host.access_now(Task("synchronous fill", writes=[Span(target, size)]), caller.current_device)
     caller.memory.fill(Span(target, size), value & 0xFF)
 
 

@@ -18,7 +18,8 @@ class Stamp(NamedTuple):
         return self.tick if track is self.track else self.others.get(track, 0)
 
     def follows(self, earlier: Stamp) -> bool:
-        return earlier.tick <= self.knows_of(earlier.track)
+        # This is knows_of again, as every task asks several times.
+        return earlier.tick <= (self.tick if earlier.track is self.track else self.others.get(earlier.track, 0))
 
     def after(self, earlier: Stamp) -> Stamp:
         if self.follows(earlier):

@@ -1,0 +1,73 @@
+"""What CANN's calls do where torch_npu hides it, called directly in a forked worker."""
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_int32, c_size_t, c_void_p
+
+import pytest
+import torch
+
+HOST_TO_DEVICE = 1
+
+
+def copy_from_pageable(target, stream):
+    source, size = torch.full((4,), 7.0), c_size_t(16)
+    addresses = c_void_p(target.data_ptr()), size, c_void_p(source.data_ptr()), size
+    return ctypes.CDLL("libascendcl.so").aclrtMemcpyAsync(*addresses, HOST_TO_DEVICE, c_void_p(stream.npu_stream))
+
+
+def test_an_asynchronous_copy_from_pageable_memory_waits_for_its_stream(npu_fresh):
+    def body(npu):
+        target = torch.ones(4).npu()
+        earlier = (target * 2).to("cpu", non_blocking=True)
+        assert copy_from_pageable(target, torch.npu.current_stream()) == 0
+        seen = earlier.tolist(), target.tolist()
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            target.add_(1)
+            return *seen, copy_from_pageable(target, torch.npu.current_stream())
+
+    assert npu_fresh(body, races="fail")[0].value == ([2] * 4, [7] * 4, 107027)
+
+
+def test_a_thread_that_has_set_no_device_is_told_the_default_one(npu_fresh):
+    def body(npu):
+        torch.ones(1).npu()
+        with ThreadPoolExecutor(1) as thread:
+            status = thread.submit(ctypes.CDLL("libascendcl.so").aclrtGetDevice, byref(device := c_int32(-1))).result()
+        return status, device.value
+
+    assert npu_fresh(body)[0].value == (0, 0)
+
+
+def test_canns_own_default_stream_cannot_be_captured(npu_fresh):
+    def body(npu):
+        torch.ones(1).npu()
+        return ctypes.CDLL("libascendcl.so").aclmdlRICaptureBegin(None, 0)
+
+    assert npu_fresh(body)[0].value == 207000
+
+
+def test_a_replay_of_unmapped_memory_is_a_fault_of_the_device(npu_fresh):
+    def body(npu):
+        weights, graph = torch.ones(4).npu(), torch.npu.NPUGraph()
+        with torch.npu.graph(graph):
+            weights * 2
+        graph.replay()
+        assert ctypes.CDLL("libascendcl.so").aclrtUnmapMem(c_void_p(weights.data_ptr())) == 0
+        torch.npu.current_stream().synchronize()
+
+    with pytest.raises(RuntimeError, match=r"(?s)507011.*the memory was unmapped at .*test_cann_calls\.py"):
+        npu_fresh(body, races="fail", env={"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"})
+
+
+def test_four_streams_of_each_card_have_their_expandable_segments(npu_fresh):
+    def body(npu):
+        kept = []
+        for card in range(8):
+            torch.npu.set_device(card)
+            for _ in range(4):
+                with torch.npu.stream(torch.npu.Stream()):
+                    kept += [torch.empty(size, dtype=torch.uint8, device="npu") for size in (1 << 10, 4 << 20)]
+        return len({each.data_ptr() >> 36 for each in kept})
+
+    assert npu_fresh(body, cards=8, env={"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"})[0].value == 64
