@@ -8,7 +8,10 @@ import click
 
 from npu_cts.reference.device.config import MachineConfig, parse_schedule
 
+from ..emulator import findings_file
+from ..emulator.run import Reporting
 from ..emulator.run import emulate as run_emulated
+from ..emulator.suppressions import read_suppressions
 from ..support.errors import SetupError
 from .outputs import check_output_file
 from .stack_options import plugin_option, stack_options
@@ -18,7 +21,19 @@ _TRACE_START = '{"traceEvents"'
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--check", is_flag=True, help="Report races: work on the same bytes that nothing orders.")
+@click.option("--check", is_flag=True, help="Report missing waits, and tensors that are freed too soon.")
+@click.option(
+    "--findings",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Write the findings as JSON. This implies --check.",
+)
+@click.option(
+    "--suppress",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Accept the findings that this TOML file lists, each with a reason. This implies --check.",
+)
 @click.option(
     "--trace",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
@@ -46,6 +61,8 @@ _TRACE_START = '{"traceEvents"'
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def emulate(
     check: bool,
+    findings: Path | None,
+    suppress: Path | None,
     trace: Path | None,
     schedule: str | int,
     stall_after: float,
@@ -56,12 +73,18 @@ def emulate(
 ) -> None:
     """Run a torch_npu program, and its children, with no card.
 
-    Exits with the program's status, or with 3 after a race, a deadlock or a stall.
+    Exits with the program's status, or with 3 after a deadlock, a stall or a finding of --check.
     """
     if shutil.which(command[0]) is None:
         raise SetupError(f"{command[0]!r} is not a program that can be run")
     if trace:
         check_output_file(trace, "trace", _TRACE_START)
+    suppressions = read_suppressions(suppress) if suppress else []
+    if findings and trace and findings.resolve() == trace.resolve():
+        raise SetupError("--findings and --trace name the same file")
+    if findings:
+        findings_file.claim(findings)
+    check = check or findings is not None or suppress is not None
     config = MachineConfig(
         schedule=schedule,
         stall_seconds=stall_after,
@@ -71,4 +94,4 @@ def emulate(
         checked=check or trace is not None,
         timeline_tasks=_TRACED_TASKS if trace else 0,
     )
-    sys.exit(run_emulated(command, config, check, trace))
+    sys.exit(run_emulated(command, config, Reporting(check, trace, findings, suppressions)))

@@ -2,12 +2,13 @@
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 
+from npu_cts.reference.device.checker.pinned import Watch
 from npu_cts.reference.device.collectives import Communicator
 from npu_cts.reference.device.errors import Code, DeviceError
 from npu_cts.reference.device.findings import Origin
@@ -40,6 +41,9 @@ class Handles:
             raise DeviceError(Code.INVALID_ARGUMENT, f"{number:#x} is not a live {kind}")
         return thing
 
+    def get(self, number: int) -> Any:
+        return self._objects.get(number, (None, None))[1]
+
     def forget(self, thing: object) -> None:
         del self._objects[self._by_identity.pop(id(thing))]
 
@@ -50,6 +54,30 @@ class Pages:
 
     size: int
     card: int | None
+    holders: int = 0
+    """How many handles there are to them, in all processes."""
+    mappings: int = 0
+    home: int | None = None
+    """The address at which they were first mapped. Further mappings show the bytes that are there."""
+
+
+@dataclass(eq=False)
+class PagesHandle:
+    pages: Pages
+
+
+@dataclass
+class Export:
+    """Memory or an event that a process has offered to others."""
+
+    thing: Any
+    owner: "Process"
+    importers: set[int] | None
+    """The ids of the processes that may import it, or None if any may."""
+    users: list[Host] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.users.append(self.owner.host)
 
 
 class CurrentCall(threading.local):
@@ -57,12 +85,14 @@ class CurrentCall(threading.local):
     """The client's line of Python behind the call that this thread is serving."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Process:
+    pid: int
     host: Host
     current: CurrentCall
     communicators: dict[str, Communicator]
-    """By root id. Shared by every process of the machine."""
+    """By root id. This and `exports` are shared by every process of the machine."""
+    exports: dict[int, Export]
     handles: Handles = field(default_factory=Handles)
     default_device: int | None = None
     """The device of threads that have set none, if aclInit's configuration names one."""
@@ -70,8 +100,18 @@ class Process:
     """Keyed by the devices in use."""
     options: dict[int, int] = field(default_factory=dict)
     allocations: set[int] = field(default_factory=set)
-    pages: set[Pages] = field(default_factory=set)
-    mappings: dict[int, Span] = field(default_factory=dict)
+    imports: list[tuple[str, int]] = field(default_factory=list)
+    """The key and the address of each allocation of another process that it has open."""
+    pages: set[PagesHandle] = field(default_factory=set)
+    mappings: dict[int, Pages] = field(default_factory=dict)
+    has_pooled_streams: set[int] = field(default_factory=set)
+    """The devices on which torch_npu has begun to make its streams."""
+    pool_segments: list[tuple[Span, Hashable]] = field(default_factory=list)
+    """Those that the journal has listed so far."""
+    watches: set[Watch] = field(default_factory=set)
+    """The pinned memory that the shim is protecting."""
+    watches_version: int = 0
+    watches_lock: threading.Lock = field(default_factory=threading.Lock)
     kernels: dict[tuple[int, bytes], Kernel] = field(default_factory=dict)
     """By operator and arguments."""
     result_shapes: dict[int, torch.Size] = field(default_factory=dict)
@@ -79,16 +119,46 @@ class Process:
     def open_device(self, device: int) -> int:
         with self.host.machine.lock:
             if device not in self.default_streams:
-                self.default_streams[device] = self.host.create_stream(device, "the default stream")
+                self.default_streams[device] = self.host.create_stream(device, "CANN's default stream")
         return device
 
+    def let_go(self, address: int) -> None:
+        """Free an allocation, unless another process still has it open."""
+        allocation = self.host.memory.find(address)
+        assert allocation is not None
+        for start in [each for each in self.mappings if address <= each < address + allocation.size]:
+            self.unmap(start)
+        allocation.holders -= 1
+        if allocation.holders == 0:
+            self.host.memory.free(address)
+
+    def hold(self, pages: Pages) -> PagesHandle:
+        pages.holders += 1
+        self.pages.add(handle := PagesHandle(pages))
+        return handle
+
+    def drop(self, handle: PagesHandle) -> None:
+        self.pages.remove(handle)
+        handle.pages.holders -= 1
+        if handle.pages.holders == 0:
+            self.host.memory.charge(handle.pages.card, -handle.pages.size)
+
+    def unmap(self, address: int) -> None:
+        pages = self.mappings.pop(address)
+        pages.mappings -= 1
+        self.host.memory.unmap(Span(address, pages.size), keeps_bytes=pages.mappings > 0)
+        if pages.mappings == 0:
+            pages.home = None
+
     def end(self) -> None:
-        self.host.leave()
-        while self.allocations:
-            self.host.memory.free(self.allocations.pop())
-        while self.pages:
-            pages = self.pages.pop()
-            self.host.memory.charge(pages.card, -pages.size)
+        with self.host.machine.lock:
+            self.host.leave()
+            for address in (*self.allocations, *(address for _, address in self.imports)):
+                self.let_go(address)
+            for handle in list(self.pages):
+                self.drop(handle)
+            for key in [key for key, export in self.exports.items() if export.owner is self]:
+                del self.exports[key]
 
 
 class Caller:
@@ -100,6 +170,11 @@ class Caller:
         self.memory = process.host.memory
         self.wire = wire
         self.chosen_device: int | None = None
+
+    @property
+    def current_device(self) -> int | None:
+        """Unlike `device`, this opens none."""
+        return self.process.default_device if self.chosen_device is None else self.chosen_device
 
     @property
     def device(self) -> int:
@@ -116,6 +191,23 @@ class Caller:
     @property
     def default_stream(self) -> Stream:
         return self.process.default_streams[self.process.open_device(self.device)]
+
+    def done(self, status: int, text: str) -> None:
+        """End the call. First the shim is told of any pinned memory that the host may now touch, or may not."""
+        process, pinned = self.process, self.host.pinned
+        if pinned is not None and pinned.version != process.watches_version:
+            with process.watches_lock:
+                with self.host.machine.lock:
+                    version, wanted = pinned.version, set(pinned.watches)
+                changes = [
+                    (each.span.address, each.span.size, each.bars_reads, each in wanted)
+                    for each in wanted ^ process.watches
+                    if not each.span.steps
+                ]
+                if changes:
+                    self.wire.change_watches(changes)
+                process.watches, process.watches_version = wanted, version
+        self.wire.done(status, text)
 
     def lookup(self, kind: str, number: int) -> Any:
         return self.default_stream if (kind, number) == ("stream", 0) else self.process.handles.lookup(kind, number)

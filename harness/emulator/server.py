@@ -13,15 +13,15 @@ import threading
 
 import torch
 
+from npu_cts.reference.device.address_space import BASE_ADDRESS, WHOLE_SPACE
 from npu_cts.reference.device.collectives import Communicator
-from npu_cts.reference.device.config import ADDRESS_SPACE, MachineConfig
+from npu_cts.reference.device.config import MachineConfig
 from npu_cts.reference.device.host import Host
 from npu_cts.reference.device.machine import Machine
-from npu_cts.reference.device.memory import BASE_ADDRESS
 
 from ..support.cards import visible_cards
 from ..support.channel import Channel
-from .clients import Caller, CurrentCall, Process
+from .clients import Caller, CurrentCall, Export, Process
 from .dispatch import answer
 from .wire import ABSENT, Payload, Wire
 
@@ -36,6 +36,7 @@ class MachineServer:
         self._listener = listener
         self._processes: dict[int, Process] = {}
         self._communicators: dict[str, Communicator] = {}
+        self._exports: dict[int, Export] = {}
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self) -> None:
@@ -67,9 +68,9 @@ class MachineServer:
         cards, rank = visible_cards(hello.text(), self.machine.config.cards), hello.text()
         current = CurrentCall()
         host = Host(self.machine, f"rank {rank}" if rank else f"process {pid}", cards, lambda: current.line)
-        process = self._processes[pid] = Process(host, current, self._communicators)
+        process = self._processes[pid] = Process(pid, host, current, self._communicators, self._exports)
         try:
-            welcome = struct.pack("QQQ", BASE_ADDRESS, ADDRESS_SPACE, self.machine.config.checked)
+            welcome = struct.pack("QQQ", BASE_ADDRESS, WHOLE_SPACE, self.machine.config.checked)
             socket.send_fds(lifeline.socket, [welcome], [self.machine.memory.file.fileno()])
             lifeline.receive()  # Nothing more comes: this raises when the process ends.
         finally:
@@ -94,8 +95,8 @@ def main(control: Channel) -> None:
                 servers.pop(address).close()
             elif command == "describe":
                 control.send(servers[address].machine.describe())
-            elif command == "findings":
-                control.send(servers[address].machine.take_findings())
+            elif command in ("findings", "findings and warnings"):
+                control.send(servers[address].machine.take_findings(with_warnings=command != "findings"))
             elif command == "trace":
                 control.send(servers[address].machine.trace())
             elif command == "clear trace":

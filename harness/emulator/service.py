@@ -1,6 +1,7 @@
 """Starts the server process, and opens machines in it. Imports no torch."""
 
 import contextlib
+import ctypes
 import os
 import secrets
 import socket
@@ -19,7 +20,7 @@ from ..support.errors import SetupError
 from ..support.interpreter import module_command
 from . import shim
 from .limits import check_limits
-from .shim.building import build
+from .shim.building import LIBRARY_FILES, build
 from .triton import toolkit
 
 _REPLY_SECONDS, _DESCRIPTION_SECONDS, _POLL_SECONDS = 120, 5, 0.2
@@ -49,7 +50,7 @@ class Emulator:
         return self._process.poll() is None and psutil.Process(self._process.pid).status() != psutil.STATUS_STOPPED
 
     def open_machine(self, config: MachineConfig) -> str:
-        """Returns its address at once. Clients that come before the server is up wait in the backlog."""
+        """Return its address at once. Clients that come before the server is up wait in the backlog."""
         address = f"npu-cts-{secrets.token_hex(12)}"
         with socket.socket(socket.AF_UNIX) as listener:
             # An abstract socket leaves no file behind, however its process ends.
@@ -66,7 +67,19 @@ class Emulator:
             self._control.send(("close", address, None))
 
     def environment(self, base: Mapping[str, str], address: str) -> dict[str, str]:
-        return shim.environment(base, self._cann_home, address) | toolkit.variables(self._cann_home)
+        """Return `base`, changed so that a program loads the stand-in libraries, and a linker finds them."""
+        for_linker = os.pathsep.join(filter(None, [str(self._cann_home / "lib64"), base.get("LIBRARY_PATH")]))
+        variables = shim.environment(base, self._cann_home, address) | toolkit.variables(self._cann_home)
+        return variables | {"LIBRARY_PATH": for_linker}
+
+    def serve_this_process(self, address: str) -> None:
+        """Put this process, and those that it starts, on a machine. The server then lasts as long as the process."""
+        os.environ.update(self.environment(os.environ, address))
+        # The loader read LD_LIBRARY_PATH when the process began, but it finds a loaded library by its name.
+        for name in LIBRARY_FILES:
+            ctypes.CDLL(str(self._cann_home / "lib64" / name))
+        # torch_npu still calls CANN after Python has closed its sockets.
+        os.dup(self._control.fileno())
 
     def describe(self, address: str) -> str:
         """Say what each stream waits for. This explains a hang, so it must not hang itself."""
@@ -75,9 +88,9 @@ class Emulator:
         except SetupError as error:
             return str(error)
 
-    def take_findings(self, address: str) -> list[Finding]:
-        """Those made since the last time of asking."""
-        return list(self._ask("findings", address))
+    def take_findings(self, address: str, with_warnings: bool = False) -> list[Finding]:
+        """Return those made since the last time of asking."""
+        return list(self._ask("findings and warnings" if with_warnings else "findings", address))
 
     def trace(self, address: str) -> str | None:
         return self._ask("trace", address)  # type: ignore[no-any-return]

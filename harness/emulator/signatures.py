@@ -33,7 +33,7 @@ CALLS = {
     "aclrtSynchronizeDeviceWithTimeout": "i32 _milliseconds",
     # Streams and events
     "aclrtCreateStream": "out stream",
-    "aclrtCreateStreamWithConfig": "out stream, u32 _priority, u32 _flags",
+    "aclrtCreateStreamWithConfig": "out stream, u32 _priority, u32 flags",
     "aclrtDestroyStream": "stream stream",
     "aclrtDestroyStreamForce": "stream stream",
     "aclrtGetStreamAvailableNum": "out u32",
@@ -43,32 +43,45 @@ CALLS = {
     "aclrtCreateEventWithFlag": "out event, u32 flags",
     "aclrtCreateEventExWithFlag": "out event, u32 flags",
     "aclrtDestroyEvent": "event event",
-    "aclrtRecordEvent": "event event, stream stream",
+    "aclrtRecordEvent": "event event, stream stream, line line",
     "aclrtResetEvent": "event event, stream stream",
-    "aclrtStreamWaitEvent": "stream stream, event event",
+    "aclrtStreamWaitEvent": "stream stream, event event, line line",
     "aclrtQueryEventStatus": "event event, out i32, in_python in_python",
     "aclrtSynchronizeEvent": "event event",
     "aclrtEventElapsedTime": "out f32, event start, event end",
-    "aclrtValueWait": "u64 address, u64 value, u32 comparison, stream stream",
-    "aclrtValueWrite": "u64 address, u64 value, u32 _flags, stream stream",
+    "aclrtValueWait": "u64 address, u64 value, u32 comparison, stream stream, line line",
+    "aclrtValueWrite": "u64 address, u64 value, u32 _flags, stream stream, line line",
     # Memory
     "aclrtGetMemInfo": "i32 _kind, out u64, out u64",
     "aclrtMalloc": "out u64, u64 size, i32 _policy",
     "aclrtMallocAlign32": "out u64, u64 size, i32 _policy",
     "aclrtMallocHost": "out u64, u64 size",
-    "aclrtFree": "u64 address",
-    "aclrtFreeHost": "u64 address",
+    "aclrtFree": "u64 address, line line",
+    "aclrtFreeHost": "u64 address, line line",
     "aclrtPointerGetAttributes": "u64 address, out bytes",
     "aclrtReserveMemAddress": "out u64, u64 size, u64 _alignment, u64 _wanted, u64 _flags",
     "aclrtReleaseMemAddress": "u64 address",
+    "aclrtMemGetAllocationGranularity": "u64 properties, i32 _option, out u64",
     "aclrtMallocPhysical": "out pages, u64 size, u64 properties, u64 _flags",
-    "aclrtFreePhysical": "pages pages",
-    "aclrtMapMem": "u64 address, u64 size, u64 _offset, pages pages, u64 _flags",
-    "aclrtUnmapMem": "u64 address",
+    "aclrtFreePhysical": "pages handle",
+    "aclrtMapMem": "u64 address, u64 size, u64 _offset, pages handle, u64 _flags",
+    "aclrtUnmapMem": "u64 address, line line",
     "aclrtMemcpy": _COPY,
     "aclrtMemcpyAsync": f"{_COPY}, stream stream",
     "aclrtMemset": _FILL,
     "aclrtMemsetAsync": f"{_FILL}, stream stream",
+    "npu_cts_host_touched": "u64 address, bool writes, line line",
+    # Between processes
+    "aclrtDeviceGetBareTgid": "out i32",
+    "aclrtIpcMemGetExportKey": "u64 address, u64 size, out bytes, u64 room, u64 flags",
+    "aclrtIpcMemSetImportPid": "str key, u64 pids, u64 count",
+    "aclrtIpcMemImportByKey": "out u64, str key, u64 _flags",
+    "aclrtIpcMemClose": "str key",
+    "aclrtMemExportToShareableHandle": "pages handle, i32 _type, u64 flags, out u64",
+    "aclrtMemSetPidToShareableHandle": "u64 key, u64 pids, u64 count",
+    "aclrtMemImportFromShareableHandle": "u64 key, i32 device, out pages",
+    "aclrtIpcGetEventHandle": "event event, out bytes",
+    "npu_cts_open_event": "u64 key, out event",
     # Graphs
     "aclmdlRICaptureBegin": "stream stream, i32 mode",
     "aclmdlRICaptureGetInfo": "stream stream, out i32, out graph",
@@ -111,9 +124,7 @@ _ACCEPTED = """
 
 _REFUSED = """
     aclmdlFinalizeDump aclmdlInitDump aclmdlSetDump aclrtBinaryGetFunction aclrtBinaryLoadFromData
-    aclrtDeviceGetBareTgid aclrtGetFunctionAddr aclrtMemExportToShareableHandle
-    aclrtMemImportFromShareableHandle aclrtMemSetPidToShareableHandle aclrtProcessReport
-    rtDevBinaryRegister rtFunctionRegister rtGetC2cCtrlAddr rtKernelLaunch
+    aclrtGetFunctionAddr aclrtProcessReport rtDevBinaryRegister rtFunctionRegister rtGetC2cCtrlAddr rtKernelLaunch
 """
 
 SIGNATURES = (

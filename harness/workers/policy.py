@@ -38,4 +38,4 @@ class Policy:
         return self.excuses_seed_race and known_races.is_on_generator_state(race)
 
     def fails_on(self, finding: Finding) -> bool:
-        return finding.kind != "race" or not (self.reports or self.excuses(finding))
+        return not finding.is_from_checker or not (self.reports or self.excuses(finding))

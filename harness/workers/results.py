@@ -76,7 +76,7 @@ def judge(
     for each in outcomes:
         if each.ending is Ending.LACKED_A_FEATURE:
             raise AbsentFeature(each.text)
-    races = [each for each in findings if each.kind == "race"]
+    races = [each for each in findings if each.is_from_checker]
     reported = [each.text for each in races if not policy.excuses(each)] if policy.reports else None
     for ending, stop in ((Ending.XFAILED, pytest.xfail), (Ending.SKIPPED, pytest.skip)):
         if reasons := [f"rank {each.rank}: {each.text}" for each in outcomes if each.ending is ending]:

@@ -1,27 +1,38 @@
 """The ways in which the device refuses a call or fails, with CANN's error codes."""
 
 from enum import IntEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .spans import Span
 
 
 class Code(IntEnum):
+    HCCL_ARGUMENT = 1
+    INVALID_PARAMETER = 100000
     INVALID_ARGUMENT = 107000
     INVALID_DEVICE = 107001
     NO_CONTEXT = 107002
     CAPTURE_DEPENDENCY = 107024
     STREAM_UNJOINED = 107025
+    GRAPH_CAPTURING = 107026
     STREAM_CAPTURED = 107027
     EVENT_CAPTURED = 107028
     STREAM_NOT_CAPTURED = 107029
     CAPTURE_MODE = 107030
-    DEFAULT_STREAM_CAPTURE = 107031
+    CAPTURE_CONFLICT = 107032
     TASK_GROUP = 107033
+    TASK_GROUP_INTERRUPTED = 107034
     CAPTURE_UNMATCHED = 107036
     CAPTURE_WRONG_THREAD = 107038
     OPERATOR_ARGUMENT = 161002
+    NOT_SUPPORTED = 207000
     OUT_OF_MEMORY = 207001
     OUT_OF_STREAMS = 207008
-    # Not 207000, "feature not supported": torch_npu takes that for a warning and carries on.
+    # A gap of ours cannot be NOT_SUPPORTED, as torch_npu takes that for a warning and carries on.
     NOT_MODELLED = 500000
+    INTERNAL = 507000
+    TASK_TYPE = 507009
     TASK_FAILED = 507011
     SYNC_TIMEOUT = 507046
 
@@ -36,6 +47,12 @@ class DeviceError(RuntimeError):
 
     def __str__(self) -> str:
         return f"{self.reason} (error code is {self.code.value})"
+
+
+class MemoryFault(DeviceError):
+    """A task or a call touched bytes that are not allocated, or not mapped."""
+
+    span: "Span"
 
 
 def is_model_gap(error: BaseException) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -34,18 +34,18 @@ class CapturedPoint(NamedTuple):
 class TaskGroup:
     """Captured kernels that an update can replace."""
 
+    graph: Graph
     kernels: list[Kernel] = field(default_factory=list)
     span: Span = field(default_factory=lambda: Span(next(_group_addresses), 1))
     """Outside all real memory."""
 
     def patch(self, kernels: Sequence[Kernel]) -> Task:
-        """A task that installs `kernels`. It takes effect in stream order, and not when it is issued."""
+        """Make a task that installs `kernels`. It takes effect in stream order, and not when it is issued."""
         old, new = [each.name for each in self.kernels], [each.name for each in kernels]
-        # CANN's own sample ends an update in which it issued nothing.
-        require(not new or new == old, f"an update issued {new} for a group of {old}", Code.TASK_GROUP)
+        require(new == old, f"an update issued {new} for a group of {old}", Code.INTERNAL)
 
         def install(memory: Memory) -> None:
-            self.kernels[: len(kernels)] = kernels
+            self.kernels[:] = kernels
 
         update = Kernel("task update", install, reads=(), writes=())
         update.group, update.patches_group = self.span, True
@@ -53,29 +53,34 @@ class TaskGroup:
 
 
 class _Slot(Task):
-    """Stands for whichever kernel its group holds when a replay gets there."""
+    """A slot stands for whichever kernel its group holds when a replay gets there."""
 
     def __init__(self, group: TaskGroup, index: int) -> None:
         self._group = group
         self._index = index
         self.group = group.span
-        self.captured_at = group.kernels[index].captured_at
+        self.captured_at, self.capture = self.kernel.captured_at, self.kernel.capture
         self._follow()
+
+    @property
+    def kernel(self) -> Kernel:
+        return self._group.kernels[self._index]
 
     def check(self, memory: Memory) -> None:
         self._follow()
-        self._group.kernels[self._index].check(memory)
+        self.kernel.check(memory)
 
     def ready(self, memory: Memory) -> bool:
         self._follow()
         return True
 
     def run(self, memory: Memory) -> None:
-        self._group.kernels[self._index].run(memory)
+        self.kernel.run(memory)
 
     def _follow(self) -> None:
-        kernel = self._group.kernels[self._index]
+        kernel = self.kernel
         self.name, self.reads, self.writes = kernel.name, kernel.reads, kernel.writes
+        self.blocks = kernel.blocks
 
 
 class Graph:
@@ -87,25 +92,42 @@ class Graph:
         self.mode = mode
         self.thread = thread
         self.capturing = True
+        self.pool: Hashable = None
+        """The caching allocator's private pool from which the capture allocated, if that is known."""
         self.lanes: dict[Stream, list[Task | CapturedPoint]] = {origin: []}
+        self._unawaited: dict[Stream, CapturedPoint] = {}
+        """Each lane's latest event record, unless another lane waits for it."""
         self._open_group: tuple[Stream, TaskGroup] | None = None
 
     def add(self, stream: Stream, entry: Task | CapturedPoint) -> None:
         """Capture a task, or a wait for a point in another lane."""
         if self._open_group is not None:
             owner, group = self._open_group
-            if stream is not owner or not isinstance(entry, Kernel):
+            require(stream is owner, f"{owner.name} has an open task group", Code.TASK_GROUP_INTERRUPTED)
+            if not isinstance(entry, Kernel):
                 raise DeviceError(Code.TASK_GROUP, f"an open task group takes only kernels on {owner.name}")
             group.kernels.append(entry)
             entry = _Slot(group, len(group.kernels) - 1)
         self.lanes.setdefault(stream, []).append(entry)
+        if isinstance(entry, CapturedPoint) and entry.lane is not stream and self._unawaited.get(entry.lane) is entry:
+            del self._unawaited[entry.lane]
+
+    def record(self, stream: Stream) -> CapturedPoint:
+        self._unawaited[stream] = self.end_of(stream)
+        return self._unawaited[stream]
 
     def end_of(self, stream: Stream) -> CapturedPoint:
         return CapturedPoint(self, stream, len(self.lanes[stream]))
 
+    def tasks(self) -> Iterator[Task]:
+        """Yield every captured task. For a task group these are the kernels that it holds now."""
+        for entry in itertools.chain.from_iterable(self.lanes.values()):
+            if isinstance(entry, Task):
+                yield entry.kernel if isinstance(entry, _Slot) else entry
+
     def begin_group(self, stream: Stream) -> None:
         require(self._open_group is None, "a task group is already open", Code.TASK_GROUP)
-        self._open_group = stream, TaskGroup()
+        self._open_group = stream, TaskGroup(self)
 
     def end_group(self, stream: Stream) -> TaskGroup:
         if self._open_group is None or self._open_group[0] is not stream:
@@ -119,11 +141,14 @@ class Graph:
         for stream, lane in self.lanes.items():
             reason = f"{stream.name} has captured work that {self.origin.name} never waits for"
             require(joined.get(stream, 0) == len(lane), reason, Code.STREAM_UNJOINED)
+            # To CANN a record is a task, so even a spare one after the join leaves a side stream unjoined.
+            reason = f"{stream.name} ends with an event record that nothing waits for"
+            require(stream is self.origin or stream not in self._unawaited, reason, Code.STREAM_UNJOINED)
 
     def instantiate(self, start: Point) -> dict[Stream, list[Task]]:
-        """New streams and their tasks for one replay that begins at `start`. The origin's comes first."""
+        """Make new streams and their tasks for one replay that begins at `start`. The origin's comes first."""
         copies = {
-            stream: Stream(f"{self.name} (replay, lane {index})", start.stream.track.lane(index))
+            stream: Stream(start.stream.track.lane(index), f"{self.name} (replay, lane {index})")
             for index, stream in enumerate(self.lanes)
         }
         return {

@@ -9,7 +9,7 @@ import torch
 from npu_cts.reference.device.collectives import Communicator, Member, Reduction
 from npu_cts.reference.device.errors import Code, require
 from npu_cts.reference.device.memory import TensorView
-from npu_cts.reference.device.tasks import Stream
+from npu_cts.reference.device.tasks import Stream, Task
 
 from ..clients import Caller, serves
 from ..dtypes import HCCL_DTYPES
@@ -27,7 +27,7 @@ def new_root(caller: Caller) -> bytes:
 @serves("HcclCommInitRootInfo", "HcclCommInitRootInfoConfig")
 def join(caller: Caller, size: int, root: str, rank: int) -> Member:
     communicator = caller.process.communicators.setdefault(root, Communicator(size))
-    return communicator.join(caller.host, rank, size)
+    return communicator.join(caller.host, rank, size, caller.card)
 
 
 @serves("HcclGetCommAsyncError")
@@ -46,6 +46,11 @@ def _buffer(address: int, count: int, code: int) -> TensorView:
     return TensorView(address, getattr(torch, HCCL_DTYPES[code]), (count,), (1,))
 
 
+def _launch(caller: Caller, member: Member, stream: Stream, kind: str, task: Task) -> None:
+    member.communicator.build_links(member.rank, kind, task)
+    caller.host.launch(stream, task)
+
+
 @serves("HcclAllReduce")
 def all_reduce(
     caller: Caller,
@@ -58,7 +63,7 @@ def all_reduce(
     stream: Stream,
 ) -> None:
     buffers = _buffer(source, count, dtype), _buffer(target, count, dtype)
-    caller.host.launch(stream, member.all_reduce(*buffers, Reduction(reduction)))
+    _launch(caller, member, stream, "all_reduce", member.all_reduce(*buffers, Reduction(reduction)))
 
 
 @serves("HcclAllGather")
@@ -66,7 +71,7 @@ def all_gather(
     caller: Caller, source: int, target: int, count: int, dtype: int, member: Member, stream: Stream
 ) -> None:
     gathered = _buffer(target, count * member.communicator.size, dtype)
-    caller.host.launch(stream, member.all_gather(_buffer(source, count, dtype), gathered))
+    _launch(caller, member, stream, "all_gather", member.all_gather(_buffer(source, count, dtype), gathered))
 
 
 @serves("HcclReduce")
@@ -82,7 +87,7 @@ def reduce(
     stream: Stream,
 ) -> None:
     buffers = _buffer(source, count, dtype), _buffer(target, count, dtype)
-    caller.host.launch(stream, member.reduce(*buffers, Reduction(reduction), root))
+    _launch(caller, member, stream, "reduce", member.reduce(*buffers, Reduction(reduction), root))
 
 
 @serves("HcclReduceScatter")
@@ -90,7 +95,7 @@ def reduce_scatter(
     caller: Caller, source: int, target: int, count: int, dtype: int, reduction: int, member: Member, stream: Stream
 ) -> None:
     buffers = _buffer(source, count * member.communicator.size, dtype), _buffer(target, count, dtype)
-    caller.host.launch(stream, member.reduce_scatter(*buffers, Reduction(reduction)))
+    _launch(caller, member, stream, "reduce_scatter", member.reduce_scatter(*buffers, Reduction(reduction)))
 
 
 @serves("HcclScatter")
@@ -98,7 +103,7 @@ def scatter(
     caller: Caller, source: int, target: int, count: int, dtype: int, root: int, member: Member, stream: Stream
 ) -> None:
     buffers = _buffer(source, count * member.communicator.size, dtype), _buffer(target, count, dtype)
-    caller.host.launch(stream, member.scatter(*buffers, root))
+    _launch(caller, member, stream, "scatter", member.scatter(*buffers, root))
 
 
 def _pieces(address: int, counts: Iterable[int], offsets: Iterable[int], dtype: int) -> list[TensorView]:
@@ -111,7 +116,7 @@ def all_to_all(
     caller: Caller, source: int, count: int, dtype: int, target: int, member: Member, stream: Stream
 ) -> None:
     layout = [count] * member.communicator.size, [rank * count for rank in member.everyone], dtype
-    caller.host.launch(stream, member.all_to_all(_pieces(source, *layout), _pieces(target, *layout)))
+    _launch(caller, member, stream, "all_to_all", member.all_to_all(_pieces(source, *layout), _pieces(target, *layout)))
 
 
 @serves("HcclAlltoAllV")
@@ -123,7 +128,7 @@ def uneven_all_to_all(caller: Caller, dtype: int, member: Member, stream: Stream
         _pieces(addresses[side], numbers(f"{side}_counts"), numbers(f"{side}_offsets"), dtype)
         for side in ("source", "target")
     )
-    caller.host.launch(stream, member.all_to_all(sources, targets))
+    _launch(caller, member, stream, "all_to_all", member.all_to_all(sources, targets))
 
 
 @serves("HcclBatchSendRecv")
@@ -139,7 +144,7 @@ def transfer_batch(caller: Caller, items: int, count: int, member: Member, strea
 
 @serves("HcclBroadcast")
 def broadcast(caller: Caller, buffer: int, count: int, dtype: int, root: int, member: Member, stream: Stream) -> None:
-    caller.host.launch(stream, member.broadcast(_buffer(buffer, count, dtype), root))
+    _launch(caller, member, stream, "broadcast", member.broadcast(_buffer(buffer, count, dtype), root))
 
 
 @serves("HcclSend")

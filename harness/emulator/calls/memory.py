@@ -2,21 +2,22 @@
 
 import struct
 
-from npu_cts.reference.device.config import ADDRESS_SPACE
-from npu_cts.reference.device.errors import Code, DeviceError, require
+from npu_cts.reference.device.address_space import ALIGNMENT, BASE_ADDRESS, WHOLE_SPACE
+from npu_cts.reference.device.errors import Code, require
 from npu_cts.reference.device.kernels import kernels
-from npu_cts.reference.device.memory import ALIGNMENT, BASE_ADDRESS
 from npu_cts.reference.device.spans import Span
 from npu_cts.reference.device.tasks import Stream, Task
 
-from ..clients import Caller, Pages, serves
+from ..clients import Caller, Pages, PagesHandle, serves
 
 _HOST_TO_HOST, _HOST_TO_DEVICE, _DEVICE_TO_HOST, _BY_ADDRESS = 0, 1, 2, 4
 _ON_HOST, _ON_DEVICE, _UNREGISTERED = range(3)
 _COPY_STEP = 4 << 20
 """A large copy goes in pieces, so that the server never holds all of it."""
-_PAGE_PROPERTIES = struct.Struct("12xIi")
-"""The location in an aclrtPhysicalMemProp: its id and its type."""
+_PAGE_PROPERTIES = struct.Struct("8xiIi")
+"""From an aclrtPhysicalMemProp: the kind of page, and the id and the type of its location."""
+_GRANULARITY = {4: 2 << 20, 5: 2 << 20, 10: 1 << 30}
+"""For ACL_HBM_MEM_HUGE, ACL_HBM_MEM_NORMAL and ACL_HBM_MEM_HUGE1G. CANN answers for no other kind of page."""
 
 
 @serves("aclrtGetMemInfo")
@@ -37,7 +38,7 @@ def allocate_pinned(caller: Caller, size: int) -> int:
 @serves("aclrtReserveMemAddress")
 def reserve(caller: Caller, size: int) -> int:
     # Whether it is device or host memory is settled by the first pages mapped there.
-    return _owned(caller, caller.memory.reserve(size, None))
+    return _owned(caller, caller.memory.reserve(size, None, needs_mapping=True))
 
 
 def _owned(caller: Caller, address: int) -> int:
@@ -48,8 +49,12 @@ def _owned(caller: Caller, address: int) -> int:
 @serves("aclrtFree", "aclrtFreeHost", "aclrtReleaseMemAddress")
 def free(caller: Caller, address: int) -> None:
     require(address in caller.process.allocations, f"{address:#x} is not an allocation of this process")
-    caller.process.allocations.remove(address)
-    caller.memory.free(address)
+    with caller.host.machine.lock:
+        allocation = caller.memory.find(address)
+        if allocation and allocation.holders == 1 and allocation.charged:
+            caller.host.releasing(Span(address, allocation.size), unmaps=False)
+        caller.process.allocations.remove(address)
+        caller.process.let_go(address)
 
 
 @serves("aclrtPointerGetAttributes")
@@ -58,40 +63,61 @@ def locate(caller: Caller, address: int) -> bytes:
     if found is None or found.card is None:
         device, place = 0, _ON_HOST if found else _UNREGISTERED
     else:
-        device, place = caller.host.cards.index(found.card), _ON_DEVICE
+        device, place = (
+            caller.host.cards.index(found.card) if found.card in caller.host.cards else caller.device,
+            _ON_DEVICE,
+        )
     return struct.pack("IiI16x", device, place, ALIGNMENT)
 
 
+@serves("aclrtMemGetAllocationGranularity")
+def granularity(caller: Caller, properties: int) -> int:
+    kind, _, _ = _PAGE_PROPERTIES.unpack(caller.wire.read(properties, _PAGE_PROPERTIES.size))
+    require(kind in _GRANULARITY, f"memory attribute {kind} is not one of HBM's", Code.INVALID_PARAMETER)
+    return _GRANULARITY[kind]
+
+
 @serves("aclrtMallocPhysical")
-def allocate_pages(caller: Caller, size: int, properties: int) -> Pages:
-    device, place = _PAGE_PROPERTIES.unpack(caller.wire.read(properties, _PAGE_PROPERTIES.size))
+def allocate_pages(caller: Caller, size: int, properties: int) -> PagesHandle:
+    _, device, place = _PAGE_PROPERTIES.unpack(caller.wire.read(properties, _PAGE_PROPERTIES.size))
     pages = Pages(size, caller.host.card(device) if place == _ON_DEVICE else None)
     caller.memory.charge(pages.card, size)
-    caller.process.pages.add(pages)
-    return pages
+    return caller.process.hold(pages)
 
 
 @serves("aclrtFreePhysical")
-def free_pages(caller: Caller, pages: Pages) -> None:
-    caller.process.handles.forget(pages)
-    caller.process.pages.remove(pages)
-    caller.memory.charge(pages.card, -pages.size)
+def free_pages(caller: Caller, handle: PagesHandle) -> None:
+    caller.process.handles.forget(handle)
+    with caller.host.machine.lock:
+        caller.process.drop(handle)
 
 
 @serves("aclrtMapMem")
-def map_pages(caller: Caller, address: int, size: int, pages: Pages) -> None:
-    reservation = caller.memory.find(address)
-    if reservation is None or size != pages.size or address in caller.process.mappings:
-        raise DeviceError(Code.INVALID_ARGUMENT, f"{size} bytes cannot be mapped at {address:#x}")
-    reservation.card = pages.card
-    caller.process.mappings[address] = Span(address, size)
-    caller.memory.poison(Span(address, size))
+def map_pages(caller: Caller, address: int, size: int, handle: PagesHandle) -> None:
+    pages, reservation = handle.pages, caller.memory.find(address)
+    is_own = reservation is not None and reservation.address in caller.process.allocations
+    require(is_own and size == pages.size, f"{size} bytes cannot be mapped at {address:#x}")
+    with caller.host.machine.lock:
+        is_modelled = pages.card is not None or pages.home in (None, address)
+        require(is_modelled, "pinned pages at two addresses are not emulated", Code.NOT_MODELLED)
+        caller.memory.map(Span(address, size), pages.card, pages.home)
+        caller.process.mappings[address] = pages
+        pages.home, pages.mappings = pages.home or address, pages.mappings + 1
 
 
 @serves("aclrtUnmapMem")
 def unmap_pages(caller: Caller, address: int) -> None:
+    """It does not wait for the tasks that use the memory, and those that are still queued will fail."""
     require(address in caller.process.mappings, f"nothing is mapped at {address:#x}")
-    caller.memory.discard(caller.process.mappings.pop(address))
+    with caller.host.machine.lock:
+        pages = caller.process.mappings[address]
+        caller.host.releasing(Span(address, pages.size), unmaps=True, is_last=pages.mappings == 1)
+        caller.process.unmap(address)
+
+
+@serves("npu_cts_host_touched")
+def touched_by_host(caller: Caller, address: int, writes: bool) -> None:
+    caller.host.trapped(address, writes)
 
 
 @serves("aclrtMemcpy")
@@ -99,7 +125,7 @@ def copy_now(caller: Caller, target: int, capacity: int, source: int, size: int,
     """It waits for no stream, as on a card."""
     _check_copy(caller, target, capacity, source, size, direction)
     reads, writes = ([Span(each, size)] if _is_shared(each) else [] for each in (source, target))
-    caller.host.access_now(Task("synchronous copy", reads, writes))
+    caller.host.access_now(Task("synchronous copy", reads, writes), caller.current_device)
     for done in range(0, size, _COPY_STEP):
         piece = Span(source + done, min(size - done, _COPY_STEP))
         data = caller.memory.read(piece) if _is_shared(source) else caller.wire.read(piece.address, piece.size)
@@ -116,19 +142,15 @@ def copy_later(
     if _is_shared(source) and _is_shared(target):
         caller.host.launch(stream, kernels.copy(target, Span(source, size)))
         return
-    require(not caller.host.capture_of(stream), "a captured copy needs pinned memory", Code.CAPTURE_MODE)
-    if _is_shared(target):
-        caller.host.launch(stream, kernels.staged_copy(target, caller.wire.read(source, size)))
-    else:
-        # Pageable memory can be reached only while its thread is in the call.
-        caller.host.synchronize_stream(stream)
-        copy_now(caller, target, capacity, source, size, direction)
+    # The device cannot reach pageable memory later, so CANN waits for the stream and then copies at once.
+    caller.host.synchronize_stream(stream)
+    copy_now(caller, target, capacity, source, size, direction)
 
 
 @serves("aclrtMemset")
 def fill_now(caller: Caller, target: int, capacity: int, value: int, size: int) -> None:
     _check_fits(size, capacity)
-    caller.host.access_now(Task("synchronous fill", writes=[Span(target, size)]))
+    caller.host.access_now(Task("synchronous fill", writes=[Span(target, size)]), caller.current_device)
     caller.memory.fill(Span(target, size), value & 0xFF)
 
 
@@ -139,7 +161,7 @@ def fill_later(caller: Caller, target: int, capacity: int, value: int, size: int
 
 
 def _is_shared(address: int) -> bool:
-    return BASE_ADDRESS <= address < BASE_ADDRESS + ADDRESS_SPACE
+    return BASE_ADDRESS <= address < BASE_ADDRESS + WHOLE_SPACE
 
 
 def _check_fits(size: int, capacity: int) -> None:

@@ -11,13 +11,19 @@ from ..clients import Caller, serves
 from .memory import allocate
 
 _EXTERNAL_EVENT, _INTERPROCESS_EVENT = 0x20, 0x40
+_POOLED_STREAM = 0x03
+"""The flags of torch_npu's own streams: fast launch and fast synchronisation."""
 _PROGRESS_EVENT = 0x02
 """The flags of the events of torch_npu's allocators, and of none that a program can ask for."""
 
 
 @serves("aclrtCreateStream", "aclrtCreateStreamWithConfig")
-def create_stream(caller: Caller) -> Stream:
-    return caller.host.create_stream(caller.device)
+def create_stream(caller: Caller, flags: int = 0) -> Stream:
+    """The first stream that torch_npu makes on a device is its default one."""
+    is_default = flags == _POOLED_STREAM and caller.device not in caller.process.has_pooled_streams
+    if is_default:
+        caller.process.has_pooled_streams.add(caller.device)
+    return caller.host.create_stream(caller.device, "the default stream" if is_default else None)
 
 
 @serves("aclrtGetStreamAvailableNum")
@@ -54,9 +60,25 @@ class _ExternalEvent:
     flag: int
 
 
+@dataclass(eq=False)
+class InterprocessEvent:
+    """This is one process's handle to an event that others can record and wait for too."""
+
+    shared: Event
+
+
+def _plain(event: Event | InterprocessEvent) -> Event:
+    return event.shared if isinstance(event, InterprocessEvent) else event
+
+
+AnyEvent = Event | InterprocessEvent | _ExternalEvent
+
+
 @serves("aclrtCreateEventWithFlag", "aclrtCreateEventExWithFlag")
-def create_event(caller: Caller, flags: int) -> Event | _ExternalEvent:
-    require(not flags & _INTERPROCESS_EVENT, f"events with flags {flags:#x} are not emulated", Code.NOT_MODELLED)
+def create_event(caller: Caller, flags: int) -> AnyEvent:
+    if flags & _INTERPROCESS_EVENT:
+        require(flags == _INTERPROCESS_EVENT, "ACL_EVENT_IPC goes with no other flag")
+        return InterprocessEvent(Event())
     if not flags & _EXTERNAL_EVENT:
         return Event(housekeeping=flags == _PROGRESS_EVENT)
     flag = allocate(caller, FLAG_BYTES)
@@ -65,46 +87,47 @@ def create_event(caller: Caller, flags: int) -> Event | _ExternalEvent:
 
 
 @serves("aclrtDestroyEvent")
-def destroy_event(caller: Caller, event: Event | _ExternalEvent) -> None:
+def destroy_event(caller: Caller, event: AnyEvent) -> None:
     caller.process.handles.forget(event)
 
 
 @serves("aclrtRecordEvent")
-def record_event(caller: Caller, event: Event | _ExternalEvent, stream: Stream) -> None:
-    if isinstance(event, Event):
-        caller.host.record(event, stream)
-    else:
+def record_event(caller: Caller, event: AnyEvent, stream: Stream) -> None:
+    if isinstance(event, _ExternalEvent):
         caller.host.launch(stream, ValueWrite(event.flag, 1))
+    else:
+        caller.host.record(_plain(event), stream)
 
 
 @serves("aclrtResetEvent")
-def reset_event(caller: Caller, event: Event | _ExternalEvent, stream: Stream) -> None:
-    if isinstance(event, Event):
+def reset_event(caller: Caller, event: AnyEvent, stream: Stream) -> None:
+    if not isinstance(event, _ExternalEvent):
         raise DeviceError(Code.NOT_MODELLED, "resetting an ordinary event is not emulated")
     caller.host.launch(stream, ValueWrite(event.flag, 0))
 
 
 @serves("aclrtStreamWaitEvent")
-def wait_event(caller: Caller, stream: Stream, event: Event | _ExternalEvent) -> None:
-    if isinstance(event, Event):
-        caller.host.wait_event(stream, event)
-    else:
+def wait_event(caller: Caller, stream: Stream, event: AnyEvent) -> None:
+    if isinstance(event, _ExternalEvent):
         caller.host.launch(stream, ValueWait(event.flag, 1))
+    else:
+        caller.host.wait_event(stream, _plain(event))
 
 
 @serves("aclrtQueryEventStatus")
-def is_event_complete(caller: Caller, event: Event, in_python: bool) -> bool:
+def is_event_complete(caller: Caller, event: Event | InterprocessEvent, in_python: bool) -> bool:
     """torch_npu's own threads, such as HCCL's watchdog, ask whenever they happen to wake."""
-    return caller.host.query_event(event, housekeeping=not in_python)
+    return caller.host.query_event(_plain(event), housekeeping=not in_python)
 
 
 @serves("aclrtSynchronizeEvent")
-def synchronize_event(caller: Caller, event: Event) -> None:
-    caller.host.synchronize_event(event)
+def synchronize_event(caller: Caller, event: Event | InterprocessEvent) -> None:
+    caller.host.synchronize_event(_plain(event))
 
 
 @serves("aclrtEventElapsedTime")
 def elapsed_time(caller: Caller, start: Event, end: Event) -> float:
+    require(isinstance(start, Event) and isinstance(end, Event), "an event of this kind has no time")
     return caller.host.elapsed_milliseconds(start, end)
 
 

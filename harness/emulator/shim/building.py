@@ -16,12 +16,14 @@ from npu_cts.reference.device.config import MachineConfig
 from ...catalogue.identity import hash_of_files
 from ...support.errors import SetupError
 from ...support.folders import cache_folder
+from ..signatures import SIGNATURES
 from ..triton import toolkit
 from . import LIBRARY_NAME
 from .source import source
 
+_MAIN_LIBRARY = "ascendcl"
+"""It has all the code, so that a linker that is given -lascendcl finds the symbols. The others only load it."""
 _CANN_LIBRARIES = (
-    "ascendcl",
     "hccl",
     "acl_op_compiler",
     "ge_runner",
@@ -29,7 +31,20 @@ _CANN_LIBRARIES = (
     "acl_tdt_channel",
     "opapi",
     "nnopbase",
+    "ms_tools_ext",
+    LIBRARY_NAME,
 )
+LIBRARY_FILES = tuple(f"lib{name}.so" for name in (_MAIN_LIBRARY, *_CANN_LIBRARIES))
+_MEMORY_TOOL = "ascend_kernel_hook"
+"""An empty library, whose name in LD_PRELOAD makes torch_npu tell of its blocks."""
+_CHECKER_FILES = ("shim_queue.c", "shim_journal.c", "shim_pinned.c")
+_QUEUED_CALLS = {
+    "aclrtMemcpyAsync": "COPY",
+    "aclrtRecordEvent": "RECORD",
+    "aclrtValueWrite": "RECORD",
+    "aclrtStreamWaitEvent": "WAIT",
+    "aclrtValueWait": "WAIT",
+}
 # torch_npu looks for these under ASCEND_HOME_PATH, and needs nothing in them.
 _CANN_FOLDERS = ("runtime", "compiler", "opp")
 _CHECKSUM_FILE = "checksum"
@@ -50,7 +65,7 @@ def find_compiler() -> list[str]:
 
 def build(config: MachineConfig) -> Path:
     """Return the folder that stands in for a CANN installation. It is built unless the cache has it intact."""
-    compiler, text = find_compiler(), source(config)
+    compiler, text = find_compiler(), source(config) + _checker_source()
     key = hashlib.sha256(
         repr((compiler, os.uname().machine, _CANN_LIBRARIES, text, toolkit.files())).encode()
     ).hexdigest()
@@ -74,6 +89,19 @@ def build(config: MachineConfig) -> Path:
         cause = error.strerror or error
         raise SetupError(f"cannot build the emulator in {cache} ({cause}): {_CHOOSE_ANOTHER_CACHE}") from error
     return home
+
+
+def _checker_source() -> str:
+    """Return the C that only a checked machine runs, with the table of the calls that a task queue can make."""
+    names = [each.name for each in SIGNATURES]
+    tasks = ", ".join("COLLECTIVE" if name.startswith("Hccl") else _QUEUED_CALLS.get(name, "NO_TASK") for name in names)
+    return "\n".join(
+        [
+            f"\n#define TASKS_OF_CALLS {tasks}",
+            f"#define VALUE_WAIT_CALL {names.index('aclrtValueWait')}",
+            *(Path(__file__).with_name(each).read_text() for each in _CHECKER_FILES),
+        ]
+    )
 
 
 def _checksum_of(home: Path) -> str:
@@ -111,6 +139,7 @@ def _compile(compiler: list[str], text: str, home: Path) -> None:
                 f"the C compiler {compiler[0]} cannot build the emulator in {cache_folder()}:\n{done.stderr}"
             )
 
-    link(LIBRARY_NAME, "shim.c", "-pthread")
+    link(_MAIN_LIBRARY, "shim.c", "-pthread", "-ldl")
+    link(_MEMORY_TOOL, "empty.c")
     for library in _CANN_LIBRARIES:
-        link(library, "empty.c", "-Llib64", "-Wl,--no-as-needed", f"-l{LIBRARY_NAME}", "-Wl,-rpath,$ORIGIN")
+        link(library, "empty.c", "-Llib64", "-Wl,--no-as-needed", f"-l{_MAIN_LIBRARY}", "-Wl,-rpath,$ORIGIN")

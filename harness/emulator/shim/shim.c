@@ -1,11 +1,14 @@
-/* The base of the stand-in CANN library. shim.py appends the other C files, and a function for each signature.
+/* The base of the stand-in CANN library. building.py appends the other C files, and a function for each signature.
  *
  * Calls are served by another process, because torch_npu's task-queue thread makes them while the main
  * thread holds the GIL. wire.py describes the messages.
  */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -16,6 +19,8 @@
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <time.h>
+#include <ucontext.h>
 #include <unistd.h>
 
 #ifndef MAP_FIXED_NOREPLACE
@@ -23,8 +28,8 @@
 #endif
 
 enum { STREAM_IS_FULL = 1, NOT_MODELLED = 500000, TEXT_BYTES = 4096 };
-enum { REPLY_DONE, REPLY_WRITE, REPLY_READ };
-static const uint64_t ABSENT = UINT64_MAX, BATCH = UINT64_MAX - 1;
+enum { REPLY_DONE, REPLY_WRITE, REPLY_READ, REPLY_WATCH };
+static const uint64_t ABSENT = UINT64_MAX, BATCH = UINT64_MAX - 1, JOURNAL = UINT64_MAX - 2;
 
 /* How a worker tells that it is not on a card. */
 const int npu_cts_emulated_cann = 1;
@@ -135,7 +140,8 @@ static pthread_key_t thread_exit;
 static int lifeline = -1;
 static struct sockaddr_un server;
 static socklen_t server_size;
-static bool mapped, machine_is_checked;
+static bool mapped, machine_is_checked, shares_memory;
+static uint64_t memory_start, memory_size;
 static __thread int connection = -1;
 static __thread char last_text[TEXT_BYTES];
 
@@ -144,6 +150,13 @@ static pthread_mutex_t batch_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct buffer batch;
 static int batched_launches;
 static bool a_stream_is_full;
+
+/* What only a checked machine needs is in shim_queue.c, shim_journal.c and shim_pinned.c. */
+static void observe_torch_npu(void), before_checked_call(const char *name), put_line_of_task(struct buffer *buffer);
+static void queue_call_begins(void), queue_call_ended(bool was_batch, int status);
+static void forget_parents_queue(void), forget_parents_journal(void), forget_parents_watches(void);
+static struct buffer take_journal(void);
+static bool receive_watches(int fd, uint64_t count);
 
 static bool transfer(int fd, void *bytes, size_t size, bool sending) {
     for (char *at = bytes; size > 0;) {
@@ -207,7 +220,7 @@ static bool map_device_memory(int fd) {
         return false;
     }
     madvise(at, range[1], MADV_DONTDUMP);
-    machine_is_checked = range[2];
+    memory_start = range[0], memory_size = range[1], machine_is_checked = range[2];
     return mapped = true;
 }
 
@@ -235,8 +248,10 @@ static void hang_up(void *unused) {
 static int thread_connection(void) {
     if (connection >= 0) return connection;
     pthread_mutex_lock(&attach_lock);
-    if (lifeline >= 0 || attach_process()) connection = dial();
+    bool is_first = lifeline < 0;
+    if (!is_first || attach_process()) connection = dial();
     pthread_mutex_unlock(&attach_lock);
+    if (is_first && connection >= 0 && machine_is_checked) observe_torch_npu();
     pthread_setspecific(thread_exit, &connection);
     return connection;
 }
@@ -249,6 +264,10 @@ static void forget_parent(void) {
     batch = (struct buffer){0};
     pthread_mutex_init(&attach_lock, NULL);
     pthread_mutex_init(&batch_lock, NULL);
+    shares_memory = false;
+    forget_parents_queue();
+    forget_parents_journal();
+    forget_parents_watches();
 }
 
 __attribute__((constructor)) static void on_load(void) {
@@ -276,39 +295,62 @@ static bool converse(int fd, struct buffer *request, int *status) {
             *status = (int)reply.value;
             return receive_text(fd, reply.size);
         }
-        if (!transfer(fd, (void *)reply.value, reply.size, reply.kind == REPLY_READ)) break;
+        if (reply.kind == REPLY_WATCH) {
+            if (!receive_watches(fd, reply.size)) break;
+        } else if (!transfer(fd, (void *)reply.value, reply.size, reply.kind == REPLY_READ)) break;
     }
     return false;
 }
 
 static int exchange(const char *name, struct buffer *request) {
     int status;
+    uint64_t index = *(uint64_t *)request->bytes;
+    bool is_counted = machine_is_checked && index != JOURNAL;
+    if (is_counted) queue_call_begins();
     if (!converse(thread_connection(), request, &status)) {
         hang_up(NULL);
         snprintf(last_text, TEXT_BYTES, "npu-cts emulator: %s: the server is lost or was never started", name);
         status = NOT_MODELLED;
     }
+    if (is_counted) queue_call_ended(index == BATCH, status);
     /* torch_npu drops some error texts, and HCCL has no call that returns one. */
     if (status == NOT_MODELLED || (status != 0 && name[0] == 'H')) fprintf(stderr, "%s\n", last_text);
     return status;
 }
 
+/* It goes before the launches that it tells about. Their reply covers it too, so it then needs none of its own. */
+static void send_journal(const char *name, bool launches_follow) {
+    struct buffer journal = take_journal();
+    if (journal.size == 0) return;
+    ((uint64_t *)journal.bytes)[2] = !launches_follow;
+    if (launches_follow) send_request(thread_connection(), &journal);
+    else exchange(name, &journal);
+}
+
 /* The lock is held until the server has queued them all, or another thread's wait could overtake them. */
 static int send_batch(const char *name) {
     pthread_mutex_lock(&batch_lock);
+    if (machine_is_checked) send_journal(name, batch.size > 0);
     int status = batch.size ? exchange(name, &batch) : 0;
     batch = (struct buffer){0};
-    batched_launches = 0;
+    batched_launches = shares_memory ? INT16_MAX : 0; /* So many make the next launch due at once. */
     a_stream_is_full |= status == STREAM_IS_FULL;
     pthread_mutex_unlock(&batch_lock);
     return status == STREAM_IS_FULL ? 0 : status;
 }
 
 static int call(const char *name, struct buffer *request) {
+    if (thread_connection() >= 0 && machine_is_checked) before_checked_call(name);
     int status = send_batch(name);
     if (status == 0) return exchange(name, request);
     free(request->bytes);
     return status;
 }
+
+int npu_cts_open_event(uint64_t key, uintptr_t event); /* Generated. */
+
+/* No other call takes a structure by value. */
+struct event_handle { uint64_t key, unused[7]; };
+int aclrtIpcOpenEventHandle(struct event_handle handle, void **event) { return npu_cts_open_event(handle.key, (uintptr_t)event); }
 
 const char *aclGetRecentErrMsg(void) { return last_text; }

@@ -1,4 +1,4 @@
-"""Happens-before, as vector clocks."""
+"""Vector clocks, which say what is certain to have happened before what."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ class Stamp(NamedTuple):
         return self.tick if track is self.track else self.others.get(track, 0)
 
     def follows(self, earlier: Stamp) -> bool:
-        return earlier.tick <= self.knows_of(earlier.track)
+        # This is knows_of again, as every task asks several times.
+        return earlier.tick <= (self.tick if earlier.track is self.track else self.others.get(earlier.track, 0))
 
     def after(self, earlier: Stamp) -> Stamp:
         if self.follows(earlier):
@@ -33,19 +34,56 @@ class Stamp(NamedTuple):
         return Stamp(self.track, tick, self.others)
 
 
-class Track:
-    """Things that happen one after another: a stream's tasks, or a host's own copies and waits."""
+class Capture(NamedTuple):
+    """On which stream a task was captured, and its place in the order of issue then."""
 
-    def __init__(self, name: str, host: HostTrack) -> None:
-        self.name = name
+    track: Track
+    number: int
+
+
+class Track:
+    """A track holds things that happen one after another: a stream's tasks, or a host's own accesses and waits."""
+
+    def __init__(self, label: str, host: HostTrack, card: int | None = None) -> None:
+        self._label = label
         self.host = host
+        self.card = card
+        self.is_process_groups = False
+        """Whether a process group made the stream, so that the program can wait for it only through a `work`."""
         self.now = Stamp(self, 0, {})
+        self._trunk: Track | None = None
         self._lanes: dict[int, Track] = {0: self}
 
+    @property
+    def label(self) -> str:
+        """What the user knows it as. The same stream has the same label on every rank."""
+        return f"{self._label} of {self._trunk.label}" if self._trunk else self._label
+
+    @label.setter
+    def label(self, label: str) -> None:
+        self._label = label
+
+    @property
+    def trunk(self) -> Track:
+        """The stream's own track, of which this may be a lane."""
+        return self._trunk or self
+
+    @property
+    def owner(self) -> str:
+        return self.host.label if self.card is None else f"{self.host.label} on card {self.card}"
+
+    @property
+    def name(self) -> str:
+        return self.label if self is self.host else f"{self.label} of {self.owner}"
+
     def lane(self, index: int) -> Track:
-        """For work that forks here and joins again, such as a replay. Each ends before the next, so all share these."""
+        """Return a track for work that forks here and joins again, such as a replay.
+
+        Each such piece of work ends before the next begins, so all can share these.
+        """
         if index not in self._lanes:
-            self._lanes[index] = Track(f"lane {index} of {self.name}", self.host)
+            lane = self._lanes[index] = Track(f"lane {index}", self.host, self.card)
+            lane._trunk = self
         return self._lanes[index]
 
 

@@ -2,19 +2,20 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..findings import Origin, RacingAccess
 from ..spans import Span
-from .clocks import Stamp, Track
+from .blocks import Block
+from .clocks import Capture, Stamp, Track
 
 _FEW_ACCESSES = 512
 
 
 @dataclass(slots=True)
 class Operation:
-    """One run of a task, or one copy by a host."""
+    """An operation is one run of a task, or one access by a host."""
 
     name: str
     origin: Origin | None
@@ -22,6 +23,11 @@ class Operation:
     """Its place in the order in which work was issued."""
     stamp: Stamp
     captured_at: Origin | None = None
+    blocks: Sequence[Block] = ()
+    """The caching allocator's blocks that held its tensors when it was issued."""
+    capture: Capture | None = None
+    recycled: tuple[Span, ...] = ()
+    """Those of its spans that have since gone to another tensor."""
 
     @property
     def place(self) -> str | None:
@@ -31,47 +37,52 @@ class Operation:
         replayed = f", replayed at {self.origin.line}" if self.origin else ""
         return f"captured at {self.captured_at.line}{replayed}"
 
-    def __str__(self) -> str:
-        return f"{self.name} on {self.stamp.track.name}" + (f" ({self.place})" if self.place else "")
-
 
 @dataclass(slots=True)
 class Access:
     operation: Operation
     span: Span
     writes: bool
-    recycled: bool = False
-    """Its memory has since gone to another tensor."""
+
+    @property
+    def track(self) -> Track:
+        return self.operation.stamp.track
+
+    @property
+    def block(self) -> Block | None:
+        return next((each for each in self.operation.blocks if each.holds(self.span)), None)
 
     def described(self) -> RacingAccess:
         """Return it as plain data, which can leave the machine's process."""
         operation, span = self.operation, self.span
         places = operation.origin, operation.captured_at
-        return RacingAccess(operation.name, operation.stamp.track.name, *places, span.address, span.size, self.writes)
+        return RacingAccess(operation.name, self.track.name, *places, span.address, span.size, self.writes)
 
 
 class _Accesses:
-    """One track's reads, or its writes. A later one stands for the earlier ones of its span."""
+    """These are one track's reads, or its writes. A later one stands for the earlier ones of its span."""
 
     def __init__(self) -> None:
         self.latest_tick = 0
-        self.by_span: dict[Span, Access] = {}
+        self.by_span: dict[Span, Operation] = {}
         self._by_magnitude: defaultdict[int, list[Span]] = defaultdict(list)
-        """Sorted. Among spans of like size, only those that start near a range can reach into it."""
+        """Each list is sorted. Among spans of like size, only those that start near a range can reach into it."""
 
-    def add(self, access: Access) -> None:
-        if access.span not in self.by_span:
-            bisect.insort(self._by_magnitude[access.span.size.bit_length()], access.span)
-        self.by_span[access.span] = access
-        self.latest_tick = max(self.latest_tick, access.operation.stamp.tick)
+    def add(self, operation: Operation, spans: Sequence[Span]) -> None:
+        for span in spans:
+            if span not in self.by_span:
+                bisect.insort(self._by_magnitude[span.size.bit_length()], span)
+            self.by_span[span] = operation
+        if operation.stamp.tick > self.latest_tick:
+            self.latest_tick = operation.stamp.tick
 
-    def overlapping(self, span: Span, after_tick: int) -> Iterator[Access]:
+    def overlapping(self, span: Span, after_tick: int) -> Iterator[tuple[Operation, Span]]:
         for magnitude, spans in self._by_magnitude.items():
             first = bisect.bisect_left(spans, (span.address - (1 << magnitude),))
             for other in spans[first : bisect.bisect_left(spans, (span.address + span.size,), first)]:
-                access = self.by_span[other]
-                if access.operation.stamp.tick > after_tick and span.overlaps(other):
-                    yield access
+                operation = self.by_span[other]
+                if operation.stamp.tick > after_tick and span.overlaps(other):
+                    yield operation, other
 
 
 class History:
@@ -83,21 +94,34 @@ class History:
     def has_grown(self) -> bool:
         return self._added_until_forgetting < 0
 
-    def add(self, access: Access) -> None:
-        self._accesses[access.operation.stamp.track, access.writes].add(access)
-        self._added_until_forgetting -= 1
+    def add(self, operation: Operation, reads: Sequence[Span], writes: Sequence[Span]) -> None:
+        track = operation.stamp.track
+        if reads:
+            self._accesses[track, False].add(operation, reads)
+        if writes:
+            self._accesses[track, True].add(operation, writes)
+        self._added_until_forgetting -= len(reads) + len(writes)
+
+    def is_all_before(self, stamp: Stamp) -> bool:
+        """Tell whether `stamp` follows every access. For most tasks it does, and no span need be looked at."""
+        for (track, _), accesses in self._accesses.items():
+            if track is not stamp.track and accesses.latest_tick > stamp.others.get(track, 0):
+                return False
+        return True
 
     def unordered(self, span: Span, stamp: Stamp, with_reads: bool) -> Iterator[Access]:
-        """The accesses to some of these bytes that `stamp` does not follow."""
+        """Yield the accesses to some of these bytes that `stamp` does not follow."""
         for (track, writes), accesses in self._accesses.items():
             if (writes or with_reads) and accesses.latest_tick > (known := stamp.knows_of(track)):
-                yield from accesses.overlapping(span, known)
+                for operation, its_span in accesses.overlapping(span, known):
+                    yield Access(operation, its_span, writes)
 
     def forget_until(self, stamp: Stamp) -> None:
         """Everything still to run follows `stamp`, so nothing can race with what came before it."""
-        everything = [access for accesses in self._accesses.values() for access in accesses.by_span.values()]
-        kept = [access for access in everything if not stamp.follows(access.operation.stamp)]
-        self._accesses.clear()
-        for access in kept:
-            self.add(access)
-        self._added_until_forgetting = _FEW_ACCESSES + 2 * len(kept)
+        everything, self._accesses, kept = self._accesses, defaultdict(_Accesses), 0
+        for key, accesses in everything.items():
+            for span, operation in accesses.by_span.items():
+                if not stamp.follows(operation.stamp):
+                    self._accesses[key].add(operation, [span])
+                    kept += 1
+        self._added_until_forgetting = _FEW_ACCESSES + 2 * kept
