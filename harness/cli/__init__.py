@@ -12,6 +12,7 @@ from .emulate import emulate
 from .faults import faults
 from .matrix.command import matrix
 from .model import model
+from .operators import operators
 from .reports import compare, merge, verify
 from .requirements import requirements
 from .run import run
@@ -37,6 +38,7 @@ class _Commands(click.Group):
         run,
         emulate,
         model,
+        operators,
         doctor,
         alloc_conf,
         requirements,

@@ -24,9 +24,9 @@ from npu_cts.reference.device.tasks import Kernel, Stream
 from ..clients import Caller, serves
 from ..decoding import decode
 from ..operators import OPERATORS, plugins
+from ..operators.element_types import check_types
 from ..operators.kernels import Arguments, arguments_of, guarded, kernel_for, outputs_of
 from ..operators.registry import STAND_INS, Operator
-from ..operators.element_types import check_types
 from ..wire import Payload
 from .devices import capability
 

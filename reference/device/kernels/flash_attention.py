@@ -17,7 +17,9 @@ _LAYOUTS = ("BNSD", "BSND", "BSH", "SBH", "TND")
 
 def check_options(layout: str, sparse_mode: int) -> None:
     require(layout.upper() in _LAYOUTS, f"{layout} is not a layout of flash attention", Code.OPERATOR_ARGUMENT)
-    require(sparse_mode in set(Sparse), f"flash attention with sparse mode {sparse_mode} is not emulated", Code.NOT_MODELLED)
+    require(
+        sparse_mode in set(Sparse), f"flash attention with sparse mode {sparse_mode} is not emulated", Code.NOT_MODELLED
+    )
 
 
 def flash_attention(
@@ -109,6 +111,8 @@ def _attend(
     weights = (scores - largest).exp()
     total = weights.sum(-1, keepdim=True)
     if dropout_mask is not None and keep != 1:
-        weights = weights * random_numbers.kept_by(dropout_mask, drawn + weights.numel())[drawn:].view(weights.shape) / keep
+        weights = (
+            weights * random_numbers.kept_by(dropout_mask, drawn + weights.numel())[drawn:].view(weights.shape) / keep
+        )
     statistics = (*total.shape[:-1], _STATISTIC_COPIES)
     return largest.expand(statistics), total.expand(statistics), weights @ value / total.clamp_min(1)

@@ -32,7 +32,11 @@ DIFFERENTIATED = [
         for dims, shaped in enumerate(RESAMPLINGS, 1)
         for mode in ("reflect", "replicate")
     ),
-    *(f"F.{kind}_pool{dims}d({shaped}, 2)" for kind in ("avg", "max", "adaptive_avg", "adaptive_max") for dims, shaped in ((2, "image(x)"), (3, "volume(x)"))),
+    *(
+        f"F.{kind}_pool{dims}d({shaped}, 2)"
+        for kind in ("avg", "max", "adaptive_avg", "adaptive_max")
+        for dims, shaped in ((2, "image(x)"), (3, "volume(x)"))
+    ),
     *(f"F.{name}(x, y - 1.5)" for name in ("l1_loss", "smooth_l1_loss")),
     *"""
     F.prelu(x, y[0]); (y - 1).logit(); (y - 1).logit(0.2); x.unfold(1, 3, 2); x.repeat_interleave(i, 0)
@@ -66,7 +70,12 @@ EXPRESSIONS = [
     *(f"with_gradients(lambda x, y: {each.strip()}, x, y)" for each in DIFFERENTIATED if each.strip()),
     *(f"y.{name}{place}({other})" for name in ON_TWO.split() for place in ("", "_") for other in ("x", "0.7")),
     *(f"n.{name}{place}({other})" for name in ON_BITS.split() for place in ("", "_") for other in ("n.flip(0)", "6")),
-    *(f"n.{name}{place}({other})" for name in COMPARISONS.split() for place in ("", "_") for other in ("n.flip(0)", "2")),
+    *(
+        f"n.{name}{place}({other})"
+        for name in COMPARISONS.split()
+        for place in ("", "_")
+        for other in ("n.flip(0)", "2")
+    ),
     *(
         f"x.div{place}({other}, rounding_mode='{mode}')"
         for place in ("", "_")

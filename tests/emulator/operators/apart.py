@@ -74,7 +74,9 @@ def a_missing_operator_in_a_backward_pass_or_a_capture_is_harmless():
 
 @apart()
 def a_legacy_operator_is_harmless():
-    refused(lambda: torch.ops.npu.npu_sign_bits_pack(torch.ones(8).npu(), 1), "legacy interface (aclop) is not emulated")
+    refused(
+        lambda: torch.ops.npu.npu_sign_bits_pack(torch.ones(8).npu(), 1), "legacy interface (aclop) is not emulated"
+    )
     later_work_is_right()
 
 
@@ -93,7 +95,9 @@ def types_that_a_card_refuses_are_refused():
     for call in (lambda: doubles @ doubles, lambda: torch.nn.functional.gelu(doubles), doubles.relu, doubles.tanh):
         refused(call, "161002", "and not float64")
     refused(lambda: integers @ integers, "161002", "float16, bfloat16, float32 here, and not int32")
-    refused(lambda: torch.ops.npu.npu_gelu(torch.ones(2).to(torch.float8_e5m2).npu()), "910B does not compute in float8")
+    refused(
+        lambda: torch.ops.npu.npu_gelu(torch.ones(2).to(torch.float8_e5m2).npu()), "910B does not compute in float8"
+    )
     assert (doubles + doubles).tolist() == [[2, 2], [2, 2]]
 
 

@@ -57,4 +57,6 @@ def shared_run(run_cases):
 def pytest_generate_tests(metafunc):
     """Parametrise a test that takes `case` over the cases of the modules in its `cases_of` mark."""
     if mark := metafunc.definition.get_closest_marker("cases_of"):
-        metafunc.parametrize("case", [name for each in mark.args for name in runpy.run_path(HERE / f"{each}.py")["CASES"]])
+        metafunc.parametrize(
+            "case", [name for each in mark.args for name in runpy.run_path(HERE / f"{each}.py")["CASES"]]
+        )

@@ -41,7 +41,9 @@ def batched_product_in_nz():
 def grouped_product_in_float8():
     x, weights = (torch.randn(shape).to(torch.float8_e4m3fn) for shape in ((5, 32), (3, 32, 16)))
     settings = {"group_list": torch.tensor([2, 2, 5]), "split_item": 2, "group_type": 0, "output_dtype": torch.float32}
-    (actual,) = _serving["on_device"](torch.ops.npu.npu_grouped_matmul, [x], [weights], scale=[torch.full((3, 16), 0.5)], **settings)
+    (actual,) = _serving["on_device"](
+        torch.ops.npu.npu_grouped_matmul, [x], [weights], scale=[torch.full((3, 16), 0.5)], **settings
+    )
     _serving["same"](actual, _serving["by_expert"](x, weights) / 2)
 
 
@@ -50,7 +52,11 @@ def in_a_graph(name):
 
 
 CASES = {
-    **{name: case for name, case in _general["CASES"].items() if any(each in name for each in _DIFFERENT) and not in_a_graph(name)},
+    **{
+        name: case
+        for name, case in _general["CASES"].items()
+        if any(each in name for each in _DIFFERENT) and not in_a_graph(name)
+    },
     **{name: case for name, case in _serving["CASES"].items() if name != "prompt_and_incremental_attention"},
     "the gradient of cdist": functools.partial(_general["compare"], *["with_gradients(torch.cdist, x, y)"] * 2),
     "microscaled-float4": functools.partial(microscaled, None, 2, 0.25),

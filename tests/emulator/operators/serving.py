@@ -129,7 +129,9 @@ def rotary(mode):
 def mrope(mode, sections, cache_mode="default"):
     query, key, cache = halves(3, 128), halves(3, 64), halves(9, 32)
     positions = torch.randint(9, (3, 3) if sections else (3,))
-    actual = on_device(npu.npu_mrope, positions, query, key, cache, 64, mrope_section=sections, rotary_mode=mode, cache_mode=cache_mode)
+    actual = on_device(
+        npu.npu_mrope, positions, query, key, cache, 64, mrope_section=sections, rotary_mode=mode, cache_mode=cache_mode
+    )
     for result, before in zip(actual, (query, key), strict=True):
         expected = before.double().view(3, -1, 64)
         for token, pair in itertools.product(range(3), range(16)):
@@ -188,7 +190,9 @@ def kv_rmsnorm_rope_cache(mode):
     kv, weight, cos, sin = halves(2, 1, 1, 576), halves(512), halves(2, 1, 1, 64), halves(2, 1, 1, 64)
     shape, slots = ((2, 1, 16), torch.tensor([[3], [5]])) if mode == "Norm" else ((2, 16, 1), torch.tensor([3, 21]))
     caches = [torch.zeros(*shape, size).half().npu() for size in (64, 512)]
-    results = on_device(npu.npu_kv_rmsnorm_rope_cache, kv, weight, cos, sin, slots, *caches, cache_mode=mode, is_output_kv=True)
+    results = on_device(
+        npu.npu_kv_rmsnorm_rope_cache, kv, weight, cos, sin, slots, *caches, cache_mode=mode, is_output_kv=True
+    )
     parts = turned(evens_first(kv[..., 512:]), cos, sin), rms(kv[..., :512], weight, 1e-5)
     for cache, result, part in zip(caches, results[2:], parts, strict=True):
         expected = torch.zeros(2, 16, part.shape[-1])
@@ -215,7 +219,12 @@ def causal_mask():
 
 @case((1,), (2,))
 def latent_attention_over_pages(version):
-    query, query_rope, cache, cache_rope = halves(2, 4, 512), halves(2, 4, 64), halves(3, 1, 16, 512), halves(3, 1, 16, 64)
+    query, query_rope, cache, cache_rope = (
+        halves(2, 4, 512),
+        halves(2, 4, 64),
+        halves(3, 1, 16, 512),
+        halves(3, 1, 16, 64),
+    )
     table, lengths = torch.tensor([[2, 0], [1, 1]]).int(), [20, 7]
     settings = {"query_rope": query_rope, "key_rope": cache_rope, "block_table": table, "block_size": 16}
     settings |= {"input_layout": "TND_NTD", "num_key_value_heads": 1}
@@ -299,7 +308,10 @@ def interleave_rope_and_transposed_product():
     x, cos, sin = halves(2, 3, 1, 64), halves(2, 1, 1, 64), halves(2, 1, 1, 64)
     same(on_device(npu.npu_interleave_rope, x, cos, sin), turned(evens_first(x), cos, sin))
     x, weight = halves(3, 2, 128) / 8, halves(2, 128, 128)
-    orders, expected = {"perm_x1": [1, 0, 2], "perm_y": [1, 0, 2]}, torch.einsum("mbk,bkn->mbn", x.double(), weight.double())
+    orders, expected = (
+        {"perm_x1": [1, 0, 2], "perm_y": [1, 0, 2]},
+        torch.einsum("mbk,bkn->mbn", x.double(), weight.double()),
+    )
     same(on_device(npu.npu_transpose_batchmatmul, x, weight, **orders), expected)
     same(on_device(npu.npu_transpose_batchmatmul, x, in_nz(weight), **orders), expected)
 
@@ -417,7 +429,9 @@ def permute_and_unpermute():
 
 def by_expert(x, weights):
     """There are two rows for the first expert, none for the second and three for the third."""
-    return torch.stack([row.double() @ weights[expert].double() for row, expert in zip(x, [0, 0, 2, 2, 2], strict=False)])
+    return torch.stack(
+        [row.double() @ weights[expert].double() for row, expert in zip(x, [0, 0, 2, 2, 2], strict=False)]
+    )
 
 
 @case((0, [2, 2, 5]), (1, [2, 0, 3]))

@@ -72,9 +72,7 @@ def index_copy(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 
 
 @operator("aclnnIndexFill aclnnInplaceIndexFill", f"{_ALONG}, scalar value, out tensor out")
-@operator(
-    "aclnnIndexFillTensor", "tensor self, i64 dim, ints index, scalar value, out tensor out"
-)
+@operator("aclnnIndexFillTensor", "tensor self, i64 dim, ints index, scalar value, out tensor out")
 def index_fill(self: Tensor, dim: int, index: Any, value: float) -> Tensor:
     return self.index_fill(dim, torch.as_tensor(index, dtype=torch.int64), value)
 

@@ -84,7 +84,14 @@ def matmul_for_all_reduce(self: Tensor, other: Tensor, bias: Any, group: str) ->
     bool as_complex""",
 )
 def stft(
-    self: Tensor, window: Any, size: int, hop: int, window_size: int, normalized: bool, one_sided: bool, as_complex: bool
+    self: Tensor,
+    window: Any,
+    size: int,
+    hop: int,
+    window_size: int,
+    normalized: bool,
+    one_sided: bool,
+    as_complex: bool,
 ) -> Tensor:
     """torch_npu has padded the signal, and may have padded the window."""
     length = window_size if window is None else len(window)

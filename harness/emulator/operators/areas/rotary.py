@@ -45,9 +45,16 @@ def rotate_in_place(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, mode: 
     i64 in_turns, out tensor new_query, out tensor new_key""",
 )
 def rotate_by_position(
-    positions: Tensor, query: Tensor, key: Tensor, cache: Tensor, sections: Ints, head_size: int, by_halves: bool, in_turns: int
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    cache: Tensor,
+    sections: Ints,
+    head_size: int,
+    by_halves: bool,
+    in_turns: int,
 ) -> list[Tensor]:
-    """A row of the cache holds cosines and then sines. 
+    """A row of the cache holds cosines and then sines.
 
     With several rows of positions, each serves one section of the angles, or they take turns.
     """
