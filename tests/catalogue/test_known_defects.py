@@ -87,8 +87,10 @@ def test_the_script_shows_the_symptom_in_a_forked_worker(npu_fresh, tmp_path, ca
     try:
         (result,) = npu_fresh(run_script, str(script), cards=2, races="fail" if "--check" in entry.command else None)
         status, findings = result.value, []
-    except RankFailure as failure:
+    except (RankFailure, RuntimeError) as failure:
+        # torch_npu raises the second when the worker synchronises after a script that left a stream stuck.
         findings = circumstances_of(failure).findings
+        assert findings
         status = 1 if all(each.kind == "failure" for each in findings) else 3
     output = "\n".join([*capsys.readouterr(), *(f"npu-cts emulate: {each}" for each in findings)])
     print(output)

@@ -2,6 +2,7 @@
 
 import ast
 import codecs
+import re
 import shutil
 from pathlib import Path
 
@@ -18,6 +19,8 @@ NOT_PROSE = (
     "harness/targets/adapters/",
 )
 NOT_PROSE += ("signatures.py", "support/interpreter.py", "reference/runtime/", "reference/programs/", "device/kernels/")
+# These look like prose, but are values of our types, declarations of markers, and Python.
+DATA = re.compile(r"defect of another release$|lacked a feature$|npu(_\w+)?(\(.*\))?: |\ndef $")
 ENDINGS = """
     import ctypes, os, threading
     import pytest
@@ -81,7 +84,8 @@ class Scrambler(ast.NodeTransformer):
         return node
 
     def visit_JoinedStr(self, node):
-        is_prose = any(isinstance(each, ast.Constant) and " " in each.value for each in node.values)
+        parts = [each.value for each in node.values if isinstance(each, ast.Constant)]
+        is_prose = any(" " in each for each in parts) and not any(map(DATA.match, parts))
         if self._in_a_message or (is_prose and not self._is_a_suite):
             for each in node.values:
                 if isinstance(each, ast.Constant):
@@ -90,11 +94,8 @@ class Scrambler(ast.NodeTransformer):
 
     def visit_Constant(self, node):
         text = node.value if isinstance(node.value, str) else ""
-        is_prose = not self._is_a_suite and text.count(" ") >= 2 and text not in DATA and not set(text) & set("\\\n|")
+        is_prose = not self._is_a_suite and text.count(" ") >= 2 and not DATA.match(text) and not set(text) & set("\\\n|")
         return ast.Constant(codecs.encode(text, "rot13")) if text and (self._in_a_message or is_prose) else node
-
-
-DATA = {"defect of another release", "lacked a feature"}
 
 
 def reworded_copy(folder):

@@ -12,7 +12,7 @@ from npu_cts.harness.reports.verdict import summed_up
 
 SAMPLE = read_report(Path(__file__).with_name("format-1.json"))
 FAILURE = next(case.failure for case in SAMPLE.cases if case.failure)
-UNSEEN = ["attention-leaves-capture-unjoined", "no-value-wait"]
+UNSEEN = ["attention-leaves-capture-unjoined", "fraction-before-any-device", "no-value-wait"]
 
 
 def report_of(folder, release, *more_cases):
@@ -21,7 +21,7 @@ def report_of(folder, release, *more_cases):
     report.build = Build(version="9", distribution="9", git_version=None, files_hash="sha256:9")
     stack = report.stack
     stack.baseline = Baseline(release=baseline.version, next_release=None, is_ancestor=True)
-    stack.features = sorted(release.features | baseline.features | {"value-wait"})
+    stack.features = sorted(release.features | baseline.features | {"value-wait", "default-device"})
     stack.features_not_found = sorted(baseline.features - release.features - {"graph-tree"})
     stack.dialect, stack.allocator_keys = release.dialect.value, sorted(release.allocator_keys)
     report.cases = list(more_cases)
@@ -43,8 +43,8 @@ def test_the_draft_is_the_releases_file(npu_cts, tmp_path, version):
     assert (status, drafted.dialect, drafted.allocator_keys) == (0, release.dialect, release.allocator_keys)
     assert drafted.features == release.features
     # What this machine could not show comes from the baseline, and the draft says so.
-    assert set(drafted.defects) == {*release.defects, "fraction-before-any-device"}
-    assert f"are taken from 2.10.0.post7: {UNSEEN[0]}, fraction-before-any-device, {UNSEEN[1]}\n" in output
+    assert set(drafted.defects) == {*release.defects, *UNSEEN}
+    assert f"are taken from 2.10.0.post7: {', '.join(UNSEEN)}\n" in output
 
 
 def test_an_unexplained_failure_is_named_and_an_incomplete_run_is_refused(npu_cts, tmp_path):
