@@ -8,7 +8,7 @@ from typing import Any
 
 
 def start(folder: str, log: str) -> None:
-    """Each line is written when it first runs, as a worker may be killed at any time."""
+    """Log each line when it first runs, as a worker may be killed at any time."""
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     seen: set[tuple[str, int]] = set()
 

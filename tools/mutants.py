@@ -86,7 +86,7 @@ def survivors_among(injector: FaultInjector, mutants: Sequence[Mutant], traces: 
 
 
 def reaching(mutant: Mutant, traces: dict[str, Trace]) -> list[str]:
-    """The cases that run the mutant's statement. First come quick ones, of its area, that run rare lines near it."""
+    """List the cases that run the mutant's statement. Quick ones of its area that run rare lines near it lead."""
     lines = {f"{mutant.file}:{line}" for line in mutant.statement or ()}
     in_file = {name: [each for each in trace.lines if each.startswith(mutant.file)] for name, trace in traces.items()}
     runs = Counter(line for each in in_file.values() for line in each)

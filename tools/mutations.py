@@ -39,7 +39,7 @@ class Mutant:
 
 
 def all_mutants() -> list[Mutant]:
-    """Without those in type annotations, which no program runs."""
+    """List every mutant but those in type annotations, which no program runs."""
     return [mutant for path in sorted(RUNTIME.rglob("*.py")) for mutant in _mutants_of(path)]
 
 

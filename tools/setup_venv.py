@@ -13,7 +13,7 @@ PROJECT = Path(__file__).resolve().parents[1]
 
 
 def plan(system: str, is_available: Callable[[str], bool]) -> list[list[str]]:
-    """The arguments of each `pip install`, in order."""
+    """Return the arguments of each `pip install`, in order."""
     if system == "Linux":
         # Asking for the local version is what rules out a CUDA build, which torch_npu refuses.
         torch = f"torch=={VERSION}+cpu"

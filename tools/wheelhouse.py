@@ -32,10 +32,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--machine", choices=("aarch64", "x86_64"), help="that of the target, if it is not this one's")
-    parser.add_argument("--python-version", metavar="3.X", help="likewise")
+    parser.add_argument("--python-version", metavar="3.X", help="that of the target, if it is not this one's")
     options = parser.parse_args()
     target = [f"--platform=manylinux{each}_{options.machine}" for each in ("2014", "_2_28") if options.machine]
-    target += [f"--python-version={options.python_version}"] * bool(options.python_version)
+    if options.python_version:
+        target.append(f"--python-version={options.python_version}")
     with tempfile.TemporaryDirectory() as built:
         # From a copy, as files that an earlier build left behind would get into the wheel, and change its content hash.
         leftovers = shutil.ignore_patterns(".*", "build", "*.egg-info", "*.whl", "__pycache__")

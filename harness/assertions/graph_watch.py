@@ -25,7 +25,7 @@ class GraphCalls:
 
     @property
     def graphs(self) -> int:
-        """How many different graphs were replayed."""
+        """Return how many different graphs were replayed."""
         return len(self._replayed)
 
 

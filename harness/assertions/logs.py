@@ -30,7 +30,7 @@ class Log:
         return len(self.matching(fragment))
 
     def fields(self, fragment: str) -> list[dict[str, str]]:
-        """The `name=value` pairs of each matching line. There must be such a line."""
+        """Return the `name=value` pairs of each matching line. There must be such a line."""
         self.assert_present(fragment)
         return [dict(_FIELD.findall(line)) for line in self.matching(fragment)]
 

@@ -54,7 +54,7 @@ tally = Tally()
 def assert_close(
     actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance | None = None, what: str = "the tensor"
 ) -> None:
-    """By default, with the tolerance of `actual`'s type. A NaN matches nothing, and an empty tensor fails."""
+    """Compare within a tolerance, by default that of `actual`'s type. A NaN or an empty tensor always fails."""
     __tracebackhide__ = True
     tolerance = tolerance or _tolerance_of(actual)
     got, wanted = _on_host(actual, expected, what)
@@ -75,7 +75,7 @@ def assert_close(
 def assert_differs(
     first: torch.Tensor, second: torch.Tensor, tolerance: Tolerance | None = None, what: str = "the control"
 ) -> None:
-    """For a case's control: the two are so far apart that assert_close could not take one for the other."""
+    """Check, as a case's control, that the two are too far apart for assert_close to take one for the other."""
     __tracebackhide__ = True
     tolerance = tolerance or _tolerance_of(first)
     one, other = _on_host(first, second, what)

@@ -54,7 +54,7 @@ class Stack:
 
     @property
     def pinned(self) -> bool:
-        """Whether its version is that of a known release, with no local part."""
+        """Tell whether its version is that of a known release, with no local part."""
         return self.torch_npu is None or self.torch_npu in known_releases()
 
     @property

@@ -34,7 +34,7 @@ def problems_for(target: Target) -> list[Problem]:
 
 
 def loaded(target: Target) -> Stack:
-    """As a worker sees it. Raises SetupError."""
+    """Return the stack as a worker sees it, or raise SetupError."""
     session = Session(targets.choose(target.value, cards_requested=False), None, MachineConfig(), None)
     with contextlib.closing(session.pool):
         return session.started.stack

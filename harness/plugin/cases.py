@@ -18,12 +18,12 @@ def uses_workers(item: pytest.Item) -> bool:
 
 
 def case_id(item: pytest.Item) -> str | None:
-    """The same in a checkout and when installed. None for a test that is not one of the suites'."""
+    """Return an id that is the same in a checkout and when installed, or None for a user's own test."""
     return _id_of(item.path, item.nodeid)
 
 
 def case_id_at(config: pytest.Config, nodeid: str) -> str | None:
-    """For an xdist controller, which has no items."""
+    """Find a case's id from its node id, as an xdist controller has no items."""
     return _id_of(config.rootpath / nodeid.partition("::")[0], nodeid)
 
 

@@ -29,7 +29,7 @@ def configure(config: pytest.Config) -> None:
 
 @contextlib.contextmanager
 def without_shrinking() -> Iterator[None]:
-    """For seeded faults, where any failing example will do, and each may cost a stall."""
+    """Turn shrinking off. For a seeded fault any failing example will do, and each may cost a stall."""
     global shrinks
     before, shrinks = shrinks, False
     try:

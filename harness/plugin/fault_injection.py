@@ -27,11 +27,11 @@ class FaultInjector:
         self._sound: dict[pytest.Item, bool] = {}
 
     def seed(self, fault: Fault | None) -> None:
-        """Raises SetupError if it cannot be applied."""
+        """Put the fault into the workers, or raise SetupError if it cannot be applied."""
         self._run.session.seed(fault)
 
     def failure_of(self, case: pytest.Item) -> str | None:
-        """The first line of its message, if the case fails."""
+        """Run the case, and return the first line of its message if it fails."""
         for report in run_unlogged(case):
             if report.failed:
                 crash = getattr(report.longrepr, "reprcrash", None)
@@ -39,7 +39,7 @@ class FaultInjector:
         return None
 
     def sound(self, cases: Iterable[pytest.Item]) -> list[pytest.Item]:
-        """Those that pass with no fault. One that is skipped, or has a known defect, can catch nothing."""
+        """Return the cases that pass with no fault. One that is skipped, or has a known defect, can catch nothing."""
         self.seed(None)
         for case in (cases := list(cases)):
             if case not in self._sound:

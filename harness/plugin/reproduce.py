@@ -61,7 +61,7 @@ def seeded(item: pytest.Item) -> Iterator[None]:
 
 
 def command(item: pytest.Item, target: Target, error: BaseException | None, anywhere: bool = False) -> str:
-    """With `anywhere` it needs no checkout."""
+    """Return the command that runs this test again. With `anywhere` it needs no checkout."""
     config = item.config
     if (anywhere or config.getini("npu_cts_run")) and (case := case_id(item)):
         words = ["npu-cts", "run", case]

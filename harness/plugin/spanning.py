@@ -11,7 +11,7 @@ _CLUSTER = pytest.StashKey[Cluster]()
 
 
 def take_part(config: pytest.Config) -> int | None:
-    """None on the first node. On another, its exit status once the run is over."""
+    """On any node but the first, host ranks until the run is over, and return the exit status."""
     if config.getoption("numprocesses", None):
         raise pytest.UsageError("--npu-nodes cannot go with -n: to divide such a run, use --splits")
     try:

@@ -93,7 +93,7 @@ class Summary:
         return complaints
 
     def _against_the_baseline(self) -> Iterator[_Line]:
-        """Each id here is as an expectations file takes it."""
+        """Yield what differs from the baseline, with each id as an expectations file takes it."""
         cases = [self._cases[name] for name in sorted(self._cases)]
         failures = [(label_of(each.standing, each.owner), each) for each in cases if each.owner]
         for label, each in failures:

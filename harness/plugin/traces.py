@@ -11,7 +11,7 @@ from ..workers.failures import circumstances_of
 
 
 def save_trace(item: pytest.Item, error: BaseException) -> str | None:
-    """A line that says where it is. Each failure of a case replaces its last trace."""
+    """Write the failure's timeline over the case's last one, and return a line that says where it is."""
     trace = circumstances_of(error).trace
     if trace is None:
         return None

@@ -27,7 +27,7 @@ def data_file(path: Path) -> Path:
 
 
 def read_report(path: Path) -> Report:
-    """From its folder or its JSON. Raises SetupError with the cause."""
+    """Read a report from its folder or its JSON, or raise SetupError with the cause."""
     try:
         if not data_file(path).is_file():
             raise ValueError(f"it has no {DATA}" if path.is_dir() else "there is no such file or folder")

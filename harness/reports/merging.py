@@ -12,7 +12,7 @@ from .verifying import contradictions_in
 
 
 def merged(reports: list[tuple[str, Report]]) -> Report:
-    """Each comes with a name for messages. Raises SetupError unless they are the parts of one run."""
+    """Join reports, which come with names for messages. Raise SetupError unless they are the parts of one run."""
     # A shard that never loaded its target has no stack to show.
     first_name, first = next((each for each in reports if each[1].stack), reports[0])
     for name, report in reports:

@@ -4,7 +4,7 @@ VISIBLE_VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
 
 
 def visible_cards(setting: str | None, installed: int | None = None) -> list[int]:
-    """The cards that a value of the variable leaves visible: those before the first entry that is of no use."""
+    """Return the cards that the variable leaves visible, which are those before its first useless entry."""
     if setting is None:
         return list(range(installed or 0))
     cards: list[int] = []

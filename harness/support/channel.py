@@ -39,7 +39,7 @@ class Channel:
             return bool(selector.select(seconds))
 
     def receive(self, timeout: float | None = None) -> Any:
-        """Raises EOFError if the other end is closed, and TimeoutError if it falls silent."""
+        """Return the next message. Raise EOFError if the other end is closed, and TimeoutError if it is silent."""
         self.socket.settimeout(timeout)
         try:
             return self.receive_with_descriptors()[0]

@@ -11,7 +11,7 @@ else:
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Raises ValueError."""
+    """Parse the text, or raise ValueError."""
     return dict(tomllib.loads(text))
 
 

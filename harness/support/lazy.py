@@ -13,7 +13,7 @@ AUTOLOAD_VARIABLE = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
 @contextlib.contextmanager
 def without_backend_autoload() -> Iterator[None]:
-    """With torch_npu installed and no CANN, `import torch` fails anywhere else."""
+    """Keep `import torch` from loading torch_npu, which fails where there is no CANN."""
     before = os.environ.get(AUTOLOAD_VARIABLE)
     os.environ[AUTOLOAD_VARIABLE] = "0"
     try:

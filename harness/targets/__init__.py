@@ -35,7 +35,7 @@ class Target(Enum):
 
 
 def wanted(requested: str, cards_requested: bool) -> tuple[Target, str | None]:
-    """With the sign of hardware that `auto` went by."""
+    """Return the target that is asked for, and the sign of hardware that `auto` went by."""
     if requested != "auto":
         return Target(requested), None
     if reason := _sign_of_hardware(cards_requested):
@@ -44,7 +44,7 @@ def wanted(requested: str, cards_requested: bool) -> tuple[Target, str | None]:
 
 
 def choose(requested: str, cards_requested: bool) -> Target:
-    """Raises SetupError if the target cannot run here. `auto` never falls back from one that should."""
+    """Return the target, or raise SetupError if it cannot run here. `auto` never falls back from one that should."""
     target, reason = wanted(requested, cards_requested)
     if problems := _problems(target):
         chosen = f" (chosen because {reason}; --npu-target overrides that)" if reason else ""
@@ -53,7 +53,7 @@ def choose(requested: str, cards_requested: bool) -> Target:
 
 
 def cann_library() -> str | None:
-    """The libascendcl.so that torch_npu would load."""
+    """Return the libascendcl.so that torch_npu would load."""
     for folder in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
         if os.path.exists(path := os.path.join(folder, "libascendcl.so")):
             return path

@@ -36,7 +36,7 @@ def variables_that_change_the_test() -> dict[str, str]:
 
 
 def cann_version() -> str:
-    """Of the CANN whose set_env.sh was sourced."""
+    """Return the version of the CANN whose set_env.sh was sourced."""
     for home in filter(None, map(os.environ.get, CANN_VARIABLES)):
         for name in (f"{platform.machine()}-linux/ascend_toolkit_install.info", "runtime/version.info"):
             if version := _fields_of(Path(home, name)).get("version"):
@@ -58,7 +58,7 @@ def device_files() -> list[Path]:
 
 
 def cann_scripts() -> list[Path]:
-    """Where root's and a user's installation put set_env.sh: from CANN 8.5 on, and before."""
+    """Return each set_env.sh that root or the user has installed. Its place changed with CANN 8.5."""
     homes = (ROOT / "usr/local/Ascend", Path(os.path.expanduser("~/Ascend")))
     scripts = (home / folder / "set_env.sh" for home in homes for folder in ("cann", "ascend-toolkit"))
     return [each for each in scripts if os.path.exists(each)]
@@ -72,7 +72,7 @@ def _installed_version(part: str) -> str | None:
 
 
 def _from_boards(field: str) -> str:
-    """Each different answer, as the cards of one machine need not agree."""
+    """List each different answer, as the cards of one machine need not agree."""
     cards = re.findall(r"^\s*NPU ID\s*:\s*([0-9]+)", _npu_smi("-l"), re.MULTILINE)
     answers = {_fields_in(_npu_smi("-t", "board", "-i", card), ":").get(field, "NA") for card in cards}
     return ", ".join(sorted(answers - {"NA"}))

@@ -37,7 +37,7 @@ def apply(fault: Fault) -> None:
 
 
 def source_file(module: str) -> Path:
-    """Of a module of the reference runtime, named from there."""
+    """Return the file of a module whose name is relative to the reference runtime."""
     path = Path(npu_cts.reference.__file__).with_name("runtime").joinpath(*module.split("."))
     return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
 
@@ -68,7 +68,7 @@ class _EditedModules(importlib.abc.MetaPathFinder):
 
 
 def _import_reference_again(edits: Sequence[Edit]) -> None:
-    """The whole runtime, as its modules have imported each other's names."""
+    """Import the whole runtime again, as its modules have imported each other's names."""
     sources: dict[str, str] = {}
     for edit in edits:
         name = f"{_RUNTIME}.{edit.place}"

@@ -58,7 +58,7 @@ class Group(Protocol):
     def get_coll_stream_id(self, device: torch.device) -> int: ...
     def get_p2p_stream_id(self, device: torch.device, peer: int, is_batched: int) -> int: ...
     def get_stream_id(self, p2p: bool = False, peer: int = -1) -> int:
-        """The backend's _get_stream_id."""
+        """Call the backend's _get_stream_id."""
 
     def abort_hccl_comm(self) -> None: ...
     def all_reduce(self, tensor: Any, async_op: bool = False) -> Work | None: ...
@@ -80,16 +80,16 @@ class Runtime(Protocol):
 
     @property
     def device(self) -> torch.device:
-        """The current device, for the calls that take one. Make tensors with the next three methods."""
+        """This is the current device, for the calls that take one. Make tensors with the next three methods."""
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
-        """An uninitialised tensor on the current device."""
+        """Return an uninitialised tensor on the current device."""
 
     def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy of a CPU tensor on the current device."""
+        """Return a copy of a CPU tensor on the current device."""
 
     def empty_pinned(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
-        """An uninitialised tensor in pinned host memory."""
+        """Return an uninitialised tensor in pinned host memory."""
 
     def device_count(self) -> int: ...
     def current_device(self) -> int: ...
@@ -106,10 +106,10 @@ class Runtime(Protocol):
     def stream(self, stream: Any) -> AbstractContextManager[Any]: ...
 
     def stream_with_id(self, stream_id: int) -> _Stream:
-        """The current device's stream of that id."""
+        """Return the current device's stream of that id."""
 
     def has_value_waits(self) -> bool:
-        """Without them, a wait for an external event that was never recorded holds nothing."""
+        """Tell whether a wait for an external event that was never recorded holds its stream."""
 
     def available_streams(self) -> int:
         """CANN's aclrtGetStreamAvailableNum, for the current device."""
@@ -133,7 +133,7 @@ class Runtime(Protocol):
     def graph(self) -> Callable[..., AbstractContextManager[Any]]: ...
     def graph_pool_handle(self) -> Any: ...
     def update_stream_of(self, graph: Any) -> _Stream:
-        """The stream that the graph's updates go through."""
+        """Return the stream that the graph's updates go through."""
 
     def npu_fused_infer_attention_score(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **keywords: Any
@@ -174,7 +174,7 @@ class Runtime(Protocol):
         """torch.compiler.npugraph_mark_step_begin."""
 
     def new_group(self, ranks: Sequence[int] | None = None, buffer_name: str | None = None) -> Group:
-        """A group that has run nothing yet, by default of every rank. Each of its ranks must call this.
+        """Make a group that has run nothing yet, by default of every rank. Each of its ranks must call this.
 
         A process's first call waits for every rank's first. `buffer_name` is HCCL's `hccl_buffer_name`.
         """

@@ -34,7 +34,7 @@ class ForkServer:
         self._wake_up, self._waker = socket.socketpair()
 
     def serve(self) -> tuple[ForkRequest, Sequence[int]] | None:
-        """Returns None when pytest has gone. In each new worker it returns what that worker is to be."""
+        """Fork workers until pytest has gone, and then return None. In a new worker, return what it is to be."""
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda number, frame: None)

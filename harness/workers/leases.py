@@ -51,7 +51,7 @@ class Leases:
             raise SetupError(f"cannot keep leases in {self._folder} ({error}): set {FOLDER_VARIABLE}") from error
 
     def acquire(self, count: int, give_up_others: Callable[[], None]) -> Lease:
-        """Before it waits it calls `give_up_others`, which ends the leases that this process can spare."""
+        """Lease cards. Before any wait, `give_up_others` ends the leases that this process can spare."""
         if not self.are_wanted() and (lease := self.try_acquire(count)):
             return lease
         give_up_others()
@@ -71,7 +71,7 @@ class Leases:
         raise SetupError(f"{count} of cards {list(self._cards)} did not come free in {_PATIENCE_SECONDS} s")
 
     def are_wanted(self) -> bool:
-        """Whether another process is waiting for any of these cards."""
+        """Tell whether another process is waiting for any of these cards."""
         try:
             for card in self._cards:
                 with self._lock("line", card).acquire(timeout=0):

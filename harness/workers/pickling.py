@@ -34,6 +34,6 @@ def dumps(value: object) -> bytes:
 
 
 def loads(data: bytes) -> Any:
-    """A tensor among the data makes this import torch."""
+    """Unpickle without loading torch_npu, as a tensor among the data imports torch."""
     with without_backend_autoload():
         return pickle.loads(data)

@@ -79,7 +79,7 @@ class Nodes(Protocol):
     """The other nodes of a run that has several."""
 
     def parent_of(self, rank: int, environment: Mapping[str, str]) -> Parent | None:
-        """None for a rank of this node."""
+        """Return what forks the rank's worker on another node, or None for a rank of this node."""
 
     def store_for(self, group: int) -> tuple[str, int, str]: ...
 

@@ -57,7 +57,7 @@ class Pipe:
         del self._kept[:excess]
 
     def take(self) -> tuple[str, int]:
-        """The text since the last time, and how many bytes before it were dropped."""
+        """Return the text since the last time, and how many bytes before it were dropped."""
         self.pump()
         taken = self._kept.decode(errors="replace"), self._dropped
         self._kept, self._dropped = bytearray(), 0

@@ -39,11 +39,11 @@ class RankResult:
 
     @property
     def log(self) -> Log:
-        """The graph log. Turn it on with `logs=True`, with torch._logging.set_logs or with TORCH_LOGS."""
+        """This is the graph log. Turn it on with `logs=True`, with torch._logging.set_logs or with TORCH_LOGS."""
         return self.logged(GRAPH_LOGGER)
 
     def logged(self, logger: str, level: int = logging.DEBUG) -> Log:
-        """The records of a logger and its children, from `level` up."""
+        """Return the records of a logger and its children, from `level` up."""
 
         def is_below(name: str) -> bool:
             return name == logger or name.startswith(f"{logger}.")
@@ -62,7 +62,7 @@ class RankResult:
 def judge(
     done: Round, findings: Sequence[Finding], policy: Policy, trace: Callable[[], str | None]
 ) -> list[RankResult]:
-    """Raises if any rank failed, whatever the others did. Otherwise it skips if any rank skipped."""
+    """Return each rank's result. Raise if any rank failed, and otherwise skip if any rank skipped."""
     __tracebackhide__ = True
     _echo_output(done)
     outcomes = [done.outcomes[rank] for rank in sorted(done.outcomes)]

@@ -16,7 +16,7 @@ _SUITES = "npu_cts.suites"
 
 
 def test_modules(bodys_module: str | None) -> dict[str, bool]:
-    """In pytest's process: the modules that a worker cannot simply import, and whether each is a package."""
+    """In pytest's process, list the modules that a worker cannot simply import, and whether each is a package."""
     return _among(len(sys.modules), bodys_module)
 
 
@@ -39,7 +39,7 @@ def _is_importable_plugin(name: str) -> bool:
 
 
 def compiled(name: str) -> tuple[str | None, list[str], bytes | None]:
-    """In pytest's process: a module's file, its search path and its marshalled code."""
+    """In pytest's process, return a module's file, its search path and its marshalled code."""
     attributes = vars(sys.modules[name]) if name in sys.modules else {}
     file = attributes.get("__file__")
     return file, list(attributes.get("__path__", ())), _compile(file) if file else None

@@ -59,7 +59,7 @@ class Session:
 
     @property
     def peers(self) -> list[Peer]:
-        """The other nodes, once it has started."""
+        """Return the other nodes, once the session has started."""
         return self._cluster.peers if self._cluster else []
 
     def seed(self, fault: Fault | None) -> None:

@@ -106,8 +106,10 @@ def rows():
     for requirement, answers in ANSWERS.items():
         for setting, answer in answers.items():
             marks = [pytest.mark.npu_requirement(requirement)]
-            marks += [pytest.mark.npu_needs_keys(setting)] * (answer is not UNKNOWN_KEY)
-            marks += [pytest.mark.smoke] * setting.startswith("expandable_segments:true")
+            if answer is not UNKNOWN_KEY:
+                marks.append(pytest.mark.npu_needs_keys(setting))
+            if setting.startswith("expandable_segments:true"):
+                marks.append(pytest.mark.smoke)
             yield pytest.param(setting, answer, marks=marks, id=setting)
 
 

@@ -38,8 +38,10 @@ class Form:
     decoding: bool = False
 
     def __str__(self):
-        notes = ["gqa" * (self.kv_heads < HEADS), self.mask, self.cache and f"paged-{self.cache}"]
-        return "-".join(filter(None, [f"v{self.version}", self.layout, self.dtype, *notes, "decode" * self.decoding]))
+        grouping = "gqa" if self.kv_heads < HEADS else None
+        paging = f"paged-{self.cache}" if self.cache else None
+        phase = "decode" if self.decoding else None
+        return "-".join(filter(None, [f"v{self.version}", self.layout, self.dtype, grouping, self.mask, paging, phase]))
 
     @property
     def operator(self):
@@ -52,7 +54,7 @@ class Form:
     def call(self, npu, tensors, query_lengths, kv_lengths):
         """`tensors` are a Problem's, on the device."""
         query, key, value, *others = tensors
-        names = ["atten_mask"] * bool(self.mask) + ["block_table"] * bool(self.cache)
+        names = [name for name, is_given in (("atten_mask", self.mask), ("block_table", self.cache)) if is_given]
         keywords = dict(zip(names, others, strict=True))
         keywords |= dict(zip(_NAMES[self.version][1:], (query_lengths, kv_lengths, HEADS, SCALE), strict=True))
         keywords |= {"sparse_mode": _SPARSE_MODES.get(self.mask, 0), "block_size": BLOCK if self.cache else 0}

@@ -60,7 +60,7 @@ def test_every_value_that_makes_launches_block_also_stops_the_deferral(npu_fresh
 def test_a_refused_length_leaves_no_replay_waiting(npu_fresh):
     def body(npu):
         layer, graphed = planned_decoder(npu)
-        with pytest.raises(RuntimeError):
+        with pytest.raises(RuntimeError, match=str(2**70)):
             graphed(2**70, 4)
         deadline = time.monotonic() + SECONDS_FOR_ONE_REPLAY
         while not npu.current_stream().query():

@@ -94,7 +94,9 @@ class Scrambler(ast.NodeTransformer):
 
     def visit_Constant(self, node):
         text = node.value if isinstance(node.value, str) else ""
-        is_prose = not self._is_a_suite and text.count(" ") >= 2 and not DATA.match(text) and not set(text) & set("\\\n|")
+        is_prose = (
+            not self._is_a_suite and text.count(" ") >= 2 and not DATA.match(text) and not set(text) & set("\\\n|")
+        )
         return ast.Constant(codecs.encode(text, "rot13")) if text and (self._in_a_message or is_prose) else node
 
 

@@ -17,7 +17,7 @@ _TEXTS, _LISTS = ("case", "reason", "failure"), ("releases", "chips")
 
 
 def read_expectations(path: Path) -> list[Expectation]:
-    """Raises SetupError with the cause."""
+    """Read a user's expectations, or raise SetupError with the cause."""
     try:
         document = _tidy(parse_toml(_text_of(path)), ("format", "expectations"))
         if str(version := document.get("format", FORMAT)) != str(FORMAT):

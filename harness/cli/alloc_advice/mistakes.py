@@ -47,7 +47,7 @@ class Mistake:
 
 
 def mistakes_in(text: str, release: Release) -> Iterator[Mistake]:
-    """Each is looked for with the one before it mended."""
+    """Yield the mistakes in a setting. Each is looked for with the one before it mended."""
     for _ in range(_MAX_MISTAKES):
         if refusal_of(text, release) is None:
             return

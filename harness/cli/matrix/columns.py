@@ -96,5 +96,5 @@ def _selected(report: Report) -> list[Case]:
 
 
 def _cause_in(output: str) -> str:
-    """The last line that names an error, or else the last line."""
+    """Return the last line that names an error, or else the last line."""
     return "".join((_CAUSE.findall(output) or output.strip().splitlines())[-1:]).strip().removesuffix(":")

@@ -29,7 +29,7 @@ Command = list[str | Path]
 
 
 def interpreter_for(release: Release, progress: Progress) -> Path:
-    """Raises SetupError with the cause if the release cannot be installed."""
+    """Install the release if the cache lacks it, and return its interpreter. Raise SetupError if that fails."""
     base = cache_folder() / "releases" / release.version
     base.parent.mkdir(parents=True, exist_ok=True)
     python, mark = base / "bin/python", base / _COMPLETE

@@ -47,7 +47,7 @@ class Backend(Protocol):
     def take_findings(self) -> Sequence[Finding]: ...
 
     def trace(self) -> str | None:
-        """The timeline since it was last cleared, if the machine is in this process and is checked."""
+        """Return the timeline since it was last cleared, if the machine is in this process and is checked."""
 
     def clear_trace(self) -> None: ...
 

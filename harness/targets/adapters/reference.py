@@ -182,7 +182,7 @@ class ReferenceRuntime:
 
 
 def lone_runtime(environment: Mapping[str, str], dialect: Dialect, machine: Machine | None = None) -> ReferenceRuntime:
-    """One rank on a machine of its own, to set beside another runtime."""
+    """Make one rank on a machine of its own, to set beside another runtime."""
     return ReferenceRuntime(Core(Host(machine or Machine(), "the reference"), environment, dialect), 0, 1, {})
 
 

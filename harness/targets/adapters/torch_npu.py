@@ -62,13 +62,13 @@ def _cann_is_at_least(version: str) -> bool:
 
 
 def _has_expandable_pinned_memory() -> bool:
-    """By torch_npu's own rule. Without it the key is accepted, and turned off with a warning."""
+    """Apply torch_npu's own rule. Where it fails, the key is accepted, and turned off with a warning."""
     driver = [int(each) for each in re.findall(r"[0-9]+", torch_npu.npu.utils.get_cann_version("DRIVER"))[:2]]
     return _cann_is_at_least("8.5.0") and (driver >= [25, 5] or _chip_and_padding()[0].startswith("Ascend950"))
 
 
 def _chip_and_padding() -> tuple[str, int]:
-    """From the 950 and CANN 9.1 on, kernels stay inside their tensors."""
+    """Return the chip's name and the padding. From the 950 and CANN 9.1 on, kernels stay inside their tensors."""
     name_of_chip = _cann().aclrtGetSocName
     name_of_chip.restype = ctypes.c_char_p
     chip = (name_of_chip() or b"unknown").decode()

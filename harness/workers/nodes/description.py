@@ -25,7 +25,7 @@ class Description:
 
 
 def describe_node(target: Target, machine: MachineConfig, stack: Stack | None = None, cards: int | None = None) -> Node:
-    """With no stack, as far as it can be known before the target is loaded."""
+    """Describe this node. With no stack, say only what can be known before the target is loaded."""
     real = target is Target.HARDWARE
     torch_npu = (stack.torch_npu if stack else builds.version()) or UNKNOWN
     return Node(

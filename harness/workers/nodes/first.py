@@ -43,7 +43,7 @@ class Cluster:
         self._token = secrets.token_hex(8)
 
     def gather(self, invitation: link.Invitation, own: Description) -> None:
-        """Raises SetupError unless every node is there, with the same stack."""
+        """Wait for the other nodes. Raise SetupError unless every one is there, with the same stack."""
         try:
             self._listener, self._store = self.launch.listener(), self.launch.open_store()
             self._store.set(self.launch.port_key, str(self._listener.getsockname()[1]))

@@ -31,7 +31,7 @@ class Launch:
 
     @classmethod
     def taken_from_environment(cls, count: int) -> "Launch":
-        """The variables are removed, so that no worker takes torchrun's ranks for its own. Raises SetupError."""
+        """Read torchrun's variables, and remove them so that no worker takes its ranks. Raise SetupError if wrong."""
         found = dict(os.environ)
         try:
             index, size, port = (int(found[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
@@ -58,7 +58,7 @@ class Launch:
         return f"npu-cts/{self.attempt}/port"
 
     def listener(self, port: int = 0) -> socket.socket:
-        """On loopback if the nodes meet there. A name can mean one address here and another on the other nodes."""
+        """Listen on loopback if the nodes meet there, and else everywhere, as a name can differ between nodes."""
         family = socket.getaddrinfo(self.host, None, type=socket.SOCK_STREAM)[0][0]
         try:
             is_local = ipaddress.ip_address(self.host).is_loopback

@@ -27,7 +27,7 @@ _Value = TypeVar("_Value", bound=str | None)
 
 
 def host_ranks(launch: Launch) -> int:
-    """Returns the first node's exit status, or 1 if that is never known."""
+    """Run ranks for the first node, and return its exit status, or 1 if that is never known."""
     try:
         with contextlib.ExitStack() as resources:
             port = int(launch.open_store().get(launch.port_key))
@@ -100,7 +100,7 @@ class _Host:
         relay_to_first_node(link.dial(self._launch.host, self._port, self._launch.secret), ours, when_done)
 
     def _on_own_cards(self, variables: Mapping[str, _Value]) -> dict[str, _Value | str]:
-        """As many as the case has on the first node."""
+        """Show the worker as many of this node's cards as the case has on the first node."""
         if self._leased is None or not (cards := variables.get(VISIBLE_VARIABLE)):
             return dict(variables)
         return {**variables, VISIBLE_VARIABLE: ",".join(map(str, self._leased[: str(cards).count(",") + 1]))}

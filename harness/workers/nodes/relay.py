@@ -14,7 +14,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 def relay_from_node(link: Channel, descriptors: Sequence[int]) -> None:
-    """On the first node. It stands in for the worker on copies of these descriptors."""
+    """On the first node, stand in for the worker on copies of these descriptors."""
     ends = [os.dup(each) for each in descriptors]
 
     def receive() -> None:
@@ -28,7 +28,7 @@ def relay_from_node(link: Channel, descriptors: Sequence[int]) -> None:
 
 
 def relay_to_first_node(link: Channel, ends: Sequence[int], when_done: Callable[[], None]) -> None:
-    """On the worker's node. It takes these descriptors over."""
+    """On the worker's node, take these descriptors over, and relay what passes through them."""
 
     def send() -> None:
         # Read in the opposite order to the one they are sent in, so that output precedes the result that followed it.
