@@ -48,11 +48,10 @@ def _refuse(caller: Caller, signature: Signature, error: DeviceError) -> None:
     if error.code is Code.NOT_MODELLED:
         # Kept, so that a case which expects an error cannot pass on this one.
         caller.host.machine.note(Finding("failure", text, is_model_gap=True))
-    status: int = error.code
-    if signature.name.startswith("Hccl") and error.code is not Code.HCCL_ARGUMENT:
-        status = _HCCL_INTERNAL_ERROR
+    # The shim gives HCCL's callers this one code for all that is not a wrong argument.
+    code = min(error.code, _HCCL_INTERNAL_ERROR) if signature.name.startswith("Hccl") else error.code
     # For a call from its task queue, torch_npu shows this text and not the status.
-    caller.done(status, f"npu-cts emulator: {text} (error code is {status:d})")
+    caller.done(error.code, f"npu-cts emulator: {text} (error code is {code:d})")
 
 
 def _carry_out(caller: Caller, signature: Signature, payload: Payload) -> str:

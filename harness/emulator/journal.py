@@ -11,7 +11,7 @@ from .wire import ABSENT, origin_at
 _ENTRY = struct.Struct("7Q")
 """The last word is the size of the place that follows."""
 _MOMENT_BYTES = 8
-_BLOCK_MADE, _BLOCK_FREED, _STREAM_MADE, _POOL_SEGMENT, _POOLS_LISTED = range(5)
+_BLOCK_MADE, _BLOCK_FREED, _STREAM_MADE, _POOL_SEGMENT, _POOLS_LISTED, _CAPTURE_POOL = range(6)
 
 
 def read_journal(process: Process, journal: bytes) -> None:
@@ -36,3 +36,5 @@ def read_journal(process: Process, journal: bytes) -> None:
             elif kind == _POOLS_LISTED:
                 host.note_pools(process.pool_segments)
                 process.pool_segments.clear()
+            elif kind == _CAPTURE_POOL:
+                host.note_pool_of_next_capture(other or None)

@@ -89,11 +89,15 @@ class _Judge:
         __tracebackhide__ = True
         return (yield from self._judging(item))
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        raised = call.excinfo
         report = yield
+        if raised is not None and call.excinfo is not raised:
+            # pytest has put a unittest case's own failure in the place of ours.
+            report.sections += [("npu-cts", printable(str(each))) for each in self._unreported]
         if self._unreported:
             setattr(report, _FINDINGS, _packed(self._unreported))
             self._unreported = []
@@ -130,7 +134,7 @@ class _Judge:
             self._broken_by = culprit
         self._unreported += findings
         standing = [each for each in findings if _fails(each, self._suppressions)]
-        complaints = [printable(f"the device model found a {each}") for each in standing]
+        complaints = [printable(str(each)) for each in standing]
         if error and not (complaints or has_raised):
             complaints.append(printable(f"the device cannot be used any more: {error}"))
         return complaints

@@ -92,8 +92,8 @@ class Graph:
         self.mode = mode
         self.thread = thread
         self.capturing = True
-        self.pool: Hashable = None
-        """The caching allocator's private pool from which the capture allocated, if that is known."""
+        self.pools: frozenset[Hashable] | None = None
+        """The caching allocator's private pools that the capture was given or allocated from, if that is known."""
         self.lanes: dict[Stream, list[Task | CapturedPoint]] = {origin: []}
         self._unawaited: dict[Stream, CapturedPoint] = {}
         """Each lane's latest event record, unless another lane waits for it."""

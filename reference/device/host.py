@@ -336,6 +336,11 @@ class Host:
         if self._checked:
             self._checked.lifetimes.blocks.pools = sorted(segments, key=lambda each: each[0])
 
+    def note_pool_of_next_capture(self, pool: Hashable) -> None:
+        """Declare the private pool that the capture is to share, or None if it gets a new one."""
+        if self._checked:
+            self._checked.lifetimes.pools_of_next_capture = frozenset({pool} - {None})
+
     def _prepare(self, stream: Stream, task: Task) -> Origin | None:
         if task.is_collective and stream in self._unnamed and self._checked:
             self.name_stream(stream, "a process group's stream", is_process_groups=True)
@@ -369,7 +374,7 @@ class Host:
             raise DeviceError(Code.TASK_TYPE, f"an update takes only kernels, not {task.name}")
         (group, kernels), kernel = self._updates[stream], copy.copy(task)
         if self._checked:
-            self._checked.lifetimes.updated(group.graph, kernel)
+            self._checked.lifetimes.updated(group.graph, kernel, [each for old in group.kernels for each in old.blocks])
         kernels.append(kernel)
 
     def _wait(self, points: Sequence[Point]) -> None:

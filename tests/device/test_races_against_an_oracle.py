@@ -282,7 +282,7 @@ class RacyProgram(Program):
         return own | set(filter(self.is_between_processes, races_by_brute_force(threads, with_messages=True)))
 
     def stands_for(self, named, hidden):
-        """Of a track's like accesses the checker remembers the latest. Of a host's loads and stores it sees the first."""
+        """The checker remembers the latest of a track's like accesses, and sees the first of a host's own."""
         slots = self.slot_of_host_access
         if named == hidden or (named in slots and slots[named] == slots.get(hidden)):
             return True

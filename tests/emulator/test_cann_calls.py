@@ -1,11 +1,13 @@
 """What CANN's calls do where torch_npu hides it, called directly in a forked worker."""
 
+import contextlib
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int32, c_size_t, c_void_p
 
 import pytest
 import torch
+import torch.distributed as dist
 
 HOST_TO_DEVICE = 1
 
@@ -71,3 +73,18 @@ def test_four_streams_of_each_card_have_their_expandable_segments(npu_fresh):
         return len({each.data_ptr() >> 36 for each in kept})
 
     assert npu_fresh(body, cards=8, env={"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"})[0].value == 64
+
+
+def test_after_a_gap_has_stopped_the_task_queue_no_result_can_be_read(npu_fresh):
+    def body(npu):
+        npu.new_group()
+        data, peer, graph = torch.ones(4).npu(), 1 - npu.rank, torch.npu.NPUGraph()
+        batch = [dist.P2POp(dist.isend, data, peer), dist.P2POp(dist.irecv, data.clone(), peer)]
+        with contextlib.suppress(RuntimeError), torch.npu.stream(torch.npu.Stream()):
+            graph.capture_begin(capture_error_mode="relaxed")
+            dist.batch_isend_irecv(batch)
+            graph.capture_end()
+        return (data * 2).tolist()
+
+    with pytest.raises(RuntimeError, match="error code:500000"):
+        npu_fresh(body, ranks=2)

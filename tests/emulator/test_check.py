@@ -3,6 +3,7 @@
 A comment marks each line that the finding must name.
 """
 
+import copy
 import json
 import re
 import time
@@ -183,14 +184,42 @@ def weak_output_of_another_pool(npu, cured):
     second.replay()
 
 
-@mistake("lifetime", "keep alive", "used made")
+@mistake("lifetime", "keep alive", "captured made freed")
+def weak_output_of_another_pool_changed_in_place(npu, cured):
+    import torch_npu
+
+    data, first, second = ones(4), torch.npu.NPUGraph(), torch.npu.NPUGraph()
+    with torch.npu.graph(first):
+        result = data * 2  # made
+    with torch.npu.graph(second, pool=first.pool() if cured else None):
+        result.add_(1)  # captured
+    result = torch_npu._C._weak_ref_tensor(result)  # freed
+    second.replay()
+
+
+@mistake("lifetime", "keep alive", "captured made freed")
+def update_names_a_freed_cache(npu, cured):
+    import torch_npu
+
+    q, graph = ones(1, 8, 16).half(), torch.npu.NPUGraph()
+    cache = q * 2  # made
+    weak = torch_npu._C._weak_ref_tensor(cache)
+    with torch.npu.graph(graph, auto_dispatch_capture=True):
+        torch_npu.npu_fused_infer_attention_score_v2(q, weak, weak, actual_seq_kvlen=[8])  # captured
+    torch.npu.synchronize()
+    cache = cache if cured else None  # freed
+    graph.update([{"actual_seq_kvlen": [3]}])
+    graph.replay()
+
+
+@mistake("lifetime", "keep alive", "used made freed")
 def weak_workspace(npu, cured):
     import torch_npu
 
     q, graph, lengths = ones(1, 64, 16).half(), torch.npu.NPUGraph(), {"actual_seq_lengths_kv": [64]}
     with torch.npu.graph(graph):
         space = torch_npu._npu_fused_infer_attention_score_get_max_workspace(q, q, q, **lengths)
-        space = space if cured else torch_npu._C._weak_ref_tensor(space)
+        space = space if cured else torch_npu._C._weak_ref_tensor(space)  # freed
         out = [torch.empty_like(q), q.new_empty(1)]  # made
         torch_npu.npu_fused_infer_attention_score.out(q, q, q, **lengths, workspace=space, out=out)  # used
 
@@ -293,6 +322,16 @@ def test_what_the_sanitizer_makes_of_our_programs_is_as_the_docs_say(npu_fresh, 
     assert objects == SANITIZER_SAYS.get(name, [None, None])
 
 
+def test_a_task_that_works_in_place_is_reported_as_writing(npu_fresh):
+    def body(npu):
+        counter = ones(1).fill_(1)
+        with torch.npu.stream(torch.npu.Stream()):
+            counter.fill_(2)
+
+    (race,) = checked(npu_fresh, body)
+    assert [each.writes for each in race.accesses] == [True, True]
+
+
 def test_streams_are_named_as_the_user_knows_them(npu_fresh):
     def body(npu):
         data, _ = ones(8).add_(1), torch.npu.Stream()
@@ -312,6 +351,7 @@ HOST_ACCESSES = {
     "numpy": lambda pinned: numpy.sum(pinned.numpy()),  # numpy
     "item": lambda pinned: pinned[-1].item(),  # item
     "tolist": lambda pinned: pinned.tolist(),  # tolist
+    "deepcopy": lambda pinned: copy.deepcopy(pinned.numpy()),  # deepcopy
     "write": lambda pinned: pinned[-1].fill_(1),  # write
 }
 

@@ -122,13 +122,13 @@ def test_spawned_and_forked_children_and_threads_share_the_machine(project, emul
     finished = emulate(
         project,
         """
-        import multiprocessing, os
+        import multiprocessing, os, tempfile
         from concurrent.futures import ThreadPoolExecutor
         import torch, torch.distributed as dist
 
         def rank(number):
             torch.npu.set_device(number)
-            dist.init_process_group("hccl", f"file://{os.getcwd()}/store", rank=number, world_size=2)
+            dist.init_process_group("hccl", f"file://{tempfile.gettempdir()}/store", rank=number, world_size=2)
             mine, everyones = torch.tensor([number + 1.0]).npu(), torch.zeros(2).npu()
             dist.all_gather_into_tensor(everyones, mine)
             dist.broadcast(mine, 1)

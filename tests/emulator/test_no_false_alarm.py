@@ -5,7 +5,7 @@ import pytest
 pytestmark = pytest.mark.long
 
 PROGRAM = """
-import os, sys
+import tempfile
 import torch, torch_npu, torch.distributed as dist, torch.multiprocessing as mp
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -30,7 +30,7 @@ def train(model, workers):
 
 def rank(number):
     torch.npu.set_device(number)
-    dist.init_process_group("hccl", f"file://{os.getcwd()}/store", rank=number, world_size=2)
+    dist.init_process_group("hccl", f"file://{tempfile.gettempdir()}/store", rank=number, world_size=2)
     train(torch.nn.parallel.DistributedDataParallel(network(), bucket_cap_mb=0.001), workers=1)
     train(FullyShardedDataParallel(network(), auto_wrap_policy=ModuleWrapPolicy([torch.nn.Linear])), workers=0)
     train(sharded(network()), workers=0)

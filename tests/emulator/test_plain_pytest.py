@@ -1,11 +1,13 @@
 """`pytest --npu-emulate`, on a project that knows nothing of npu-cts."""
 
 import json
+import re
 
 import pytest
 
 CONFTEST = "import torch\nimport torch_npu\n"
 TESTS = """
+import unittest
 import pytest, torch
 
 def double(data):
@@ -32,6 +34,25 @@ def test_accepted():
     data = torch.ones(4).npu().abs_()
     with torch.npu.stream(torch.npu.Stream()):
         data.neg_()
+
+@pytest.fixture(scope="module")
+def engine():
+    weights, graph = [double(torch.ones(4))], torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        weights[0].add_(1)
+    return weights, graph
+
+def test_replay(engine):
+    engine[1].replay()
+
+def test_replay_of_a_freed_weight(engine):
+    engine[0].clear()
+    engine[1].replay()
+
+class TestWithUnittest(unittest.TestCase):
+    def test_race_and_a_failure_of_its_own(self):
+        race()
+        self.fail()
 
 def test_caught_error_in_the_task_queue():
     data, side, graph = torch.ones(4).npu(), torch.npu.Stream(), torch.npu.NPUGraph()
@@ -66,8 +87,12 @@ def checked(request, new_project):
 
 def test_a_finding_fails_the_test_that_issued_it_and_no_other(checked):
     finished, _, _ = checked
-    assert list(finished.outcomes.values())[:5] == ["passed", "failure", "passed", "failure", "passed"]
+    assert list(finished.outcomes.values())[:7] == ["passed", "failure"] * 2 + ["passed", "passed", "failure"]
     assert "wait_stream" in finished.cases["test_race_that_is_still_queued"].text
+
+
+def test_a_finding_is_shown_beside_the_failure_of_a_unittest_case(checked):
+    assert re.search(r"(?s)_ TestWithUnittest\S+ _.*AssertionError.*- npu-cts -+\nrace: ", checked[0].output)
 
 
 def test_once_the_task_queue_has_stopped_later_tests_are_not_run(checked):
@@ -82,6 +107,8 @@ def test_the_file_has_each_finding_with_its_test_and_the_unused_suppression(chec
     assert [(each["test"].partition("::")[2], each["suppressed"]) for each in found["findings"]] == [
         ("test_race_that_is_still_queued", None),
         ("test_the_same_race_again", None),
+        ("test_replay_of_a_freed_weight", None),
+        ("TestWithUnittest::test_race_and_a_failure_of_its_own", None),
         ("test_accepted", "We know."),
     ]
     assert [each["at"] for each in found["unused_suppressions"]] == ["gone.py"]
@@ -93,8 +120,8 @@ def test_without_the_check_races_pass_and_the_fixtures_still_work(project):
     project.write("conftest.py", CONFTEST)
     ranks = "def test_ranks(npu_ranks):\n    npu_ranks(lambda npu: test_plain(), ranks=2)\n"
     project.write("test_mine.py", TESTS + ranks)
-    finished = project.pytest("--npu-emulate", "-k", "not error")
-    assert (finished.status, set(finished.outcomes.values()), len(finished.outcomes)) == (0, {"passed"}, 6)
+    finished = project.pytest("--npu-emulate", "-k", "not error and not freed and not unittest")
+    assert (finished.status, set(finished.outcomes.values()), len(finished.outcomes)) == (0, {"passed"}, 7)
     assert "server is lost" not in finished.output
 
 

@@ -27,7 +27,7 @@
 #define MAP_FIXED_NOREPLACE 0x100000
 #endif
 
-enum { STREAM_IS_FULL = 1, NOT_MODELLED = 500000, TEXT_BYTES = 4096 };
+enum { STREAM_IS_FULL = 1, HCCL_INTERNAL_ERROR = 4, NOT_MODELLED = 500000, TEXT_BYTES = 4096 };
 enum { REPLY_DONE, REPLY_WRITE, REPLY_READ, REPLY_WATCH };
 static const uint64_t ABSENT = UINT64_MAX, BATCH = UINT64_MAX - 1, JOURNAL = UINT64_MAX - 2;
 
@@ -151,6 +151,10 @@ static struct buffer batch;
 static int batched_launches;
 static bool a_stream_is_full;
 
+/* Once a call of torch_npu's task queue has failed, it raises once and then drops all work in silence. */
+static atomic_bool a_gap_stopped_the_queue;
+static bool is_queue_thread(void);
+
 /* What only a checked machine needs is in shim_queue.c, shim_journal.c and shim_pinned.c. */
 static void observe_torch_npu(void), before_checked_call(const char *name), put_line_of_task(struct buffer *buffer);
 static void queue_call_begins(void), queue_call_ended(bool was_batch, int status);
@@ -264,7 +268,7 @@ static void forget_parent(void) {
     batch = (struct buffer){0};
     pthread_mutex_init(&attach_lock, NULL);
     pthread_mutex_init(&batch_lock, NULL);
-    shares_memory = false;
+    shares_memory = a_gap_stopped_the_queue = false;
     forget_parents_queue();
     forget_parents_journal();
     forget_parents_watches();
@@ -313,9 +317,10 @@ static int exchange(const char *name, struct buffer *request) {
         status = NOT_MODELLED;
     }
     if (is_counted) queue_call_ended(index == BATCH, status);
+    if (status == NOT_MODELLED && is_queue_thread()) a_gap_stopped_the_queue = true;
     /* torch_npu drops some error texts, and HCCL has no call that returns one. */
     if (status == NOT_MODELLED || (status != 0 && name[0] == 'H')) fprintf(stderr, "%s\n", last_text);
-    return status;
+    return status > HCCL_INTERNAL_ERROR && name[0] == 'H' ? HCCL_INTERNAL_ERROR : status;
 }
 
 /* It goes before the launches that it tells about. Their reply covers it too, so it then needs none of its own. */
@@ -342,6 +347,11 @@ static int send_batch(const char *name) {
 static int call(const char *name, struct buffer *request) {
     if (thread_connection() >= 0 && machine_is_checked) before_checked_call(name);
     int status = send_batch(name);
+    /* A card would have done that work, so the program must not go on to read its results. */
+    if (a_gap_stopped_the_queue && strncmp(name, "aclrtSynchronizeStream", 22) == 0) {
+        snprintf(last_text, TEXT_BYTES, "npu-cts emulator: torch_npu has dropped all work since a call that is not emulated");
+        status = NOT_MODELLED;
+    }
     if (status == 0) return exchange(name, request);
     free(request->bytes);
     return status;

@@ -7,10 +7,12 @@ FROM_PYTHON void *PyImport_GetModuleDict(void), *PyModule_GetDict(void *module);
 FROM_PYTHON void *PyDict_GetItemString(void *dict, const char *key), *PyObject_GetAttrString(void *, const char *name);
 FROM_PYTHON void *PyObject_CallFunction(void *function, const char *format, ...);
 FROM_PYTHON void *PyList_GetItem(void *list, ssize_t index), *PyTuple_GetItem(void *tuple, ssize_t index);
-FROM_PYTHON ssize_t PyList_Size(void *list);
+FROM_PYTHON ssize_t PyList_Size(void *list), PyTuple_Size(void *tuple);
+FROM_PYTHON void *PyEval_GetLocals(void);
+FROM_PYTHON extern char _Py_NoneStruct[];
 FROM_PYTHON long long PyLong_AsLongLong(void *number);
 
-enum entry { BLOCK_MADE, BLOCK_FREED, STREAM_MADE, POOL_SEGMENT, POOLS_LISTED };
+enum entry { BLOCK_MADE, BLOCK_FREED, STREAM_MADE, POOL_SEGMENT, POOLS_LISTED, CAPTURE_POOL };
 enum { NPU_DEVICE_TYPE = 20, TP_NEW_OFFSET = 312, LONG_JOURNAL_BYTES = 1 << 20 };
 
 static pthread_mutex_t journal_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -112,6 +114,21 @@ static void *in_torch_npu(const char *name) {
 
 static int64_t number_in(void *dict, const char *key) { return PyLong_AsLongLong(PyDict_GetItemString(dict, key)); }
 
+static uint64_t id_of_pool(void *pair) {
+    return PyLong_AsLongLong(PyTuple_GetItem(pair, 0)) << 32 | PyLong_AsLongLong(PyTuple_GetItem(pair, 1));
+}
+
+/* A capture that allocates nothing shows its pool only in the argument of NPUGraph.capture_begin. */
+static void note_pool_of_capture(void) {
+    if (!layout || !is_python_thread() || !is_named(innermost_frame(PyGILState_GetThisThreadState()), "capture_begin")) return;
+    int state = PyGILState_Ensure();
+    void *locals = PyEval_GetLocals(), *pool = locals ? PyDict_GetItemString(locals, "pool") : NULL;
+    if (pool == _Py_NoneStruct) add_entry(CAPTURE_POOL, 0, 0, 0, 0);
+    else if (pool && PyTuple_Size(pool) == 2) add_entry(CAPTURE_POOL, 0, 0, 0, id_of_pool(pool));
+    PyErr_Clear();
+    PyGILState_Release(state);
+}
+
 /* A replay may use freed blocks of its own pool, and the allocator's snapshot says which pool each segment is in. */
 static void list_pools(void) {
     if (!has_blocks || !is_python_thread()) return;
@@ -123,7 +140,7 @@ static void list_pools(void) {
     for (ssize_t i = 0; segments && i < PyList_Size(segments); i++) {
         void *segment = PyList_GetItem(segments, i), *pool = PyDict_GetItemString(segment, "segment_pool_id");
         if (!pool) continue;
-        uint64_t id = PyLong_AsLongLong(PyTuple_GetItem(pool, 0)) << 32 | PyLong_AsLongLong(PyTuple_GetItem(pool, 1));
+        uint64_t id = id_of_pool(pool);
         if (id) add_entry(POOL_SEGMENT, 0, number_in(segment, "address"), number_in(segment, "total_size"), id);
     }
     add_entry(POOLS_LISTED, 0, 0, 0, 0);
@@ -177,6 +194,7 @@ static void observe_torch_npu(void) {
 static void before_checked_call(const char *name) {
     if (strcmp(name, "aclInit") == 0) observe_torch_npu();
     else if (strncmp(name, "aclrtMalloc", 11) == 0) pose_as_memory_tool();
+    else if (strcmp(name, "aclmdlRICaptureBegin") == 0) note_pool_of_capture();
     else if (strcmp(name, "aclmdlRICaptureEnd") == 0) list_pools();
     else if (strncmp(name, "aclrtSynchronizeDevice", 22) == 0 && is_python_thread()) drop_event_notes();
     /* Other processes must hear of each launch as it is made, or a race with them would look like an order. */

@@ -78,16 +78,24 @@ static bool is_named(const char *frame, const char *name) {
     return code && strcmp(text_of(field(code, layout->name), room, sizeof room), name) == 0;
 }
 
+static bool is_standard_library(const char *path) {
+    return strncmp(path, "<frozen ", 8) == 0 || (strstr(path, "/lib/python3.") && !strstr(path, "-packages/"));
+}
+
 static struct place place_of(const char *thread) {
     struct place place = {0};
+    const char *standard = NULL; /* A thread may have only such frames, which then stand for the user's. */
     char room[PATH_BYTES];
     for (const char *frame = innermost_frame(thread); frame && !place.users; frame = field(frame, layout->previous)) {
         if (!code_of(frame)) continue;
         const char *path = text_of(field(code_of(frame), layout->file), room, sizeof room);
         /* A dispatch mode only passes on what another function has issued. */
         if (!place.torch_npus && strstr(path, "torch_npu/") && !is_named(frame, "__torch_dispatch__")) place.torch_npus = frame;
-        if (!is_library(path) && strcmp(path, "<shim>") != 0) place.users = frame;
+        if (is_library(path) || strcmp(path, "<shim>") == 0) continue;
+        if (!is_standard_library(path)) place.users = frame;
+        else if (!standard) standard = frame;
     }
+    if (!place.users) place.users = standard;
     return place;
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -91,8 +91,8 @@ class Blocks:
             return self.pools[index][1]
         return None
 
-    def outside_pool(self, blocks: Iterable[Block], pool: Hashable) -> list[Block]:
-        """Keep those that do not belong to a graph's pool. If that is unknown, any private pool may be it."""
-        if pool is None:
+    def outside_pools(self, blocks: Iterable[Block], pools: Container[Hashable] | None) -> list[Block]:
+        """Keep those that do not belong to a graph's own pools. If they are unknown, any private pool may be one."""
+        if pools is None:
             return [each for each in blocks if self.pool_of(each.address) is None]
-        return [each for each in blocks if self.pool_of(each.address) != pool]
+        return [each for each in blocks if self.pool_of(each.address) not in pools]

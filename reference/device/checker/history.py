@@ -110,11 +110,15 @@ class History:
         return True
 
     def unordered(self, span: Span, stamp: Stamp, with_reads: bool) -> Iterator[Access]:
-        """Yield the accesses to some of these bytes that `stamp` does not follow."""
-        for (track, writes), accesses in self._accesses.items():
-            if (writes or with_reads) and accesses.latest_tick > (known := stamp.knows_of(track)):
-                for operation, its_span in accesses.overlapping(span, known):
-                    yield Access(operation, its_span, writes)
+        """Yield the accesses to some of these bytes that `stamp` does not follow.
+
+        Writes come first, so that a task which works in place is reported as writing.
+        """
+        for wanted in (True, False) if with_reads else (True,):
+            for (track, writes), accesses in self._accesses.items():
+                if writes is wanted and accesses.latest_tick > (known := stamp.knows_of(track)):
+                    for operation, its_span in accesses.overlapping(span, known):
+                        yield Access(operation, its_span, writes)
 
     def forget_until(self, stamp: Stamp) -> None:
         """Everything still to run follows `stamp`, so nothing can race with what came before it."""

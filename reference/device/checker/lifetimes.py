@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..findings import Origin
@@ -37,8 +37,12 @@ class Lifetimes:
         self.blocks = Blocks()
         self._host = host
         self._mistakes = mistakes
-        self._made_in_capture: dict[Graph, int | None] = {}
-        """For each capture that is under way, the address of a block that was made on its stream."""
+        self.pools_of_next_capture: frozenset[Hashable] | None = None
+        """This holds the pool that the program has asked for, or is empty if the capture gets a new one."""
+        self._made_in_capture: dict[Graph, set[int]] = {}
+        """For each capture that is under way, the addresses of the blocks that have been made since it began."""
+        self._freed_unwritten: dict[int, Block] = {}
+        """By address, the latest block that was freed with no result in it, as a workspace is."""
         self._allocator_events: dict[Stream, tuple[int, Point]] = {}
         """The latest on each stream, with its place in the order of issue."""
         self._suspects: defaultdict[Stream, list[_SuspectFree]] = defaultdict(list)
@@ -56,29 +60,36 @@ class Lifetimes:
                 self._free(event, number)
             else:
                 self.blocks.add(Block(event.address, event.size, event.stream, event.origin, number))
-                for graph in self._made_in_capture:
-                    if graph.origin is event.stream:
-                        self._made_in_capture[graph] = event.address
+                for addresses in self._made_in_capture.values():
+                    addresses.add(event.address)
 
     # Graphs
 
     def capture_began(self, graph: Graph) -> None:
-        self._made_in_capture[graph] = None
+        self._made_in_capture[graph] = set()
+        graph.pools, self.pools_of_next_capture = self.pools_of_next_capture, None
 
     def capture_ended(self, graph: Graph) -> None:
         """A graph's pool keeps its memory for the replays, so its blocks may be freed, and are meant to be."""
-        address = self._made_in_capture.pop(graph)
-        graph.pool = None if address is None else self.blocks.pool_of(address)
+        if used := frozenset(map(self.blocks.pool_of, self._made_in_capture.pop(graph))) - {None}:
+            graph.pools = used.union(graph.pools or ())
         for task in graph.tasks():
-            task.blocks = self.blocks.outside_pool(task.blocks, graph.pool)
+            task.blocks = self.blocks.outside_pools(task.blocks, graph.pools)
 
     def captured(self, stream: Stream, task: Task, number: int) -> None:
         task.blocks = self._note_accesses(stream, task, Issue(number, task.captured_at, *[self._host.now] * 2))
 
-    def updated(self, graph: Graph, task: Task) -> None:
-        """Its workspace is not looked at: by now the graph's pool may hold other graphs' results there, on purpose."""
-        blocks = filter(None, map(self.blocks.holding, (*task.reads, *task.writes)))
-        task.blocks = self.blocks.outside_pool(blocks, graph.pool)
+    def updated(self, graph: Graph, task: Task, earlier_blocks: Sequence[Block]) -> None:
+        """Give an update's kernel its blocks. `earlier_blocks` are those of the kernels that it replaces.
+
+        Its workspace is not looked at: by now the graph's pool may hold other graphs' results there, on purpose.
+        """
+        blocks = []
+        for span in (*task.reads, *task.writes):
+            # Engines keep an update's arguments weakly, so it can name a block that no tensor has any more.
+            if block := self.blocks.holding(span) or next((each for each in earlier_blocks if each.holds(span)), None):
+                blocks.append(block)
+        task.blocks = self.blocks.outside_pools(blocks, graph.pools)
 
     def freed_blocks(self, operation: Operation, task: Task) -> list[FreedSinceCapture]:
         """Find each block of a replayed task that was freed before the replay was issued."""
@@ -130,6 +141,8 @@ class Lifetimes:
         if (block := self.blocks.remove(event.address)) is None:
             return
         block.freed_at, block.freed = event.origin, number
+        if not block.holds_data:
+            self._freed_unwritten[block.address] = block
         # During a capture the allocator puts off its events, and so does not show which streams were recorded.
         if block.uses_elsewhere and block.stream is not None and not self._made_in_capture:
             known = self._host.now, self._host.glimpsed
@@ -160,7 +173,7 @@ class Lifetimes:
                 continue
             blocks.append(block)
             if block.scribbled_by is not None and span.size:
-                self._mistakes.add(TensorInWorkspace(block.scribbled_by, block))
+                self._report_tensor_in_workspace(block.scribbled_by, block)
             if block.stream is not stream and is_queued and span.size:
                 block.uses_elsewhere[stream] = issue, task.name, span, False
         for span in task.writes:
@@ -182,13 +195,19 @@ class Lifetimes:
         overlapped = list(self.blocks.overlapping(span))
         if not overlapped or any(self._allocated_by_call(stream, issue.origin, span)):
             return
-        access = Access(Operation(task.name, issue.origin, issue.number, stream.track.now), span, writes=True)
+        issued_at = None if task.capture else issue.origin
+        operation = Operation(task.name, issued_at, issue.number, stream.track.now, task.captured_at)
+        access = Access(operation, span, writes=True)
         operands = [each for each in (*task.reads, *task.writes) if each is not span]
         if holder is None or any(map(span.overlaps, operands)):
-            self._mistakes.add(TensorInWorkspace(access, overlapped[0]))
+            self._report_tensor_in_workspace(access, overlapped[0])
         elif holder.holds_data:
             # This may be the workspace's own tensor. It is another only if the program goes on to read it.
             holder.scribbled_by = access
+
+    def _report_tensor_in_workspace(self, access: Access, block: Block) -> None:
+        own = self._freed_unwritten.get(access.span.address)
+        self._mistakes.add(TensorInWorkspace(access, block, own if own and own.holds(access.span) else None))
 
     def _allocated_by_call(self, stream: Stream, origin: Origin | None, span: Span) -> Iterator[bool]:
         """An operator allocates its own workspace after its moment, and by then another thread may have freed that."""

@@ -173,6 +173,8 @@ class FreedSinceCapture(Mistake):
 class TensorInWorkspace(Mistake):
     access: Access
     block: Block
+    workspace: Block | None = None
+    """The freed block that was the workspace's own, if it is known."""
 
     @property
     def identity(self) -> Hashable:
@@ -183,10 +185,12 @@ class TensorInWorkspace(Mistake):
             f"a live tensor lies in the workspace of {self.access.operation.name}",
             *_side(self.access),
             _life_of(self.block)[0],
+            *(_life_of(self.workspace, "workspace") if self.workspace else ()),
             "to mend it, hold a strong reference to the workspace for as long as operators are given it",
             _address(self.access),
         ]
-        return replace(_finding("lifetime", lines, (self.access,), "keep alive", self.block), freed_at=None)
+        finding = _finding("lifetime", lines, (self.access,), "keep alive", self.block)
+        return replace(finding, freed_at=self.workspace.freed_at if self.workspace else None)
 
 
 @dataclass(eq=False)
@@ -318,11 +322,11 @@ def _side(access: Access, other: Access | None = None) -> Iterator[str]:
         yield f"  in {track.owner}"
 
 
-def _life_of(block: Block) -> list[str]:
+def _life_of(block: Block, what: str = "tensor") -> list[str]:
     made, freed = (
         _line(each) or "a place inside torch, such as a backward pass" for each in (block.made_at, block.freed_at)
     )
-    return [f"the tensor was made at {made}", f"  and freed at {freed}"]
+    return [f"the {what} was made at {made}", f"  and freed at {freed}"]
 
 
 def _record_stream_advice(user: Track) -> list[str]:

@@ -1,4 +1,4 @@
-"""Which line of the user's Python issued a task. The emulator's shim has the same rule in C."""
+"""Which line of the user's Python issued a task. The emulator's shim has such a rule in C."""
 
 import os
 import sys
