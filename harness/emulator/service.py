@@ -8,6 +8,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -15,6 +16,7 @@ import psutil
 from npu_cts.reference.device.config import MachineConfig
 from npu_cts.reference.device.findings import Finding
 
+from ..catalogue import known_races
 from ..support.channel import Channel
 from ..support.errors import SetupError
 from ..support.interpreter import module_command
@@ -90,7 +92,8 @@ class Emulator:
 
     def take_findings(self, address: str, with_warnings: bool = False) -> list[Finding]:
         """Return those made since the last time of asking."""
-        return list(self._ask("findings and warnings" if with_warnings else "findings", address))
+        found = self._ask("findings and warnings" if with_warnings else "findings", address)
+        return list(map(_with_known_cause, found))
 
     def trace(self, address: str) -> str | None:
         return self._ask("trace", address)  # type: ignore[no-any-return]
@@ -124,3 +127,11 @@ class Emulator:
         if (status := self._process.poll()) is not None:
             return SetupError(f"the emulator's server was lost (exit status {status})")
         return SetupError(f"the emulator's server was lost: it {'did not answer' if self.running else 'was stopped'}")
+
+
+def _with_known_cause(finding: Finding) -> Finding:
+    """A user should not search their own code for a race that torch_npu has with itself."""
+    if finding.kind != "race" or not known_races.is_on_generator_state(finding):
+        return finding
+    cause = f"both tasks are torch_npu's own doing: see {known_races.DEFECT} in the known defects"
+    return replace(finding, text=finding.text.replace("\n", f"\n  {cause}\n", 1))

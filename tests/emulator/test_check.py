@@ -445,3 +445,15 @@ def test_a_users_test_fails_on_a_race_only_if_it_asks_and_then_leaves_a_timeline
         assert [each for each in json.load(trace)["traceEvents"] if re.match("RACE: .*neg", each["name"], re.I)]
     if target == "reference":
         assert project.pytest(*arguments[:1], "--npu-check", "-k", "default").outcomes == {"test_default": "failure"}
+
+
+@pytest.mark.deferring_wheel
+def test_torch_npus_race_with_itself_is_named_as_its_known_defect(npu_fresh):
+    def body(npu):
+        noise, graph = ones(4), torch.npu.NPUGraph()
+        with torch.npu.graph(graph):
+            noise.uniform_()
+        graph.replay()
+
+    found = checked(npu_fresh, body)
+    assert {"see capture-races-on-seed" in each.text for each in found} == {True}

@@ -77,7 +77,8 @@ class Lifetimes:
             task.blocks = self.blocks.outside_pools(task.blocks, graph.pools)
 
     def captured(self, stream: Stream, task: Task, number: int) -> None:
-        task.blocks = self._note_accesses(stream, task, Issue(number, task.captured_at, *[self._host.now] * 2))
+        now = self._host.now
+        task.blocks = self._note_accesses(stream, task, Issue(number, task.captured_at, now, now))
 
     def updated(self, graph: Graph, task: Task, earlier_blocks: Sequence[Block]) -> None:
         """Give an update's kernel its blocks. `earlier_blocks` are those of the kernels that it replaces.
