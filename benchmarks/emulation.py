@@ -19,7 +19,7 @@ ROUNDS, ROWS = 7, 20_000
 ADDITIONS = {"cpu": 500_000, "npu": 20_000}
 FEW_TASKS, MANY_TASKS = 20_000, 1_000_000
 TASKS_PER_STEP, STEPS_PER_WAIT = 10, 100
-TRAINING_STEPS = 100
+TRAINING_STEPS = 200
 SECONDS = 1800
 
 
@@ -84,12 +84,24 @@ def small_operators(fresh: Runner, rows: int, title: str) -> None:
     print(f"checked {checked:.1f} us ({checked / emulated:.2f} times that)", flush=True)
 
 
-def seconds_of_training(npu: Any, steps: int) -> float:
-    """Each step has an upload from pinned memory, a backward pass, and a download that the host reads."""
+def server() -> psutil.Process:
+    (found,) = [each for each in psutil.Process().children() if "emulator.server" in " ".join(each.cmdline())]
+    return found
+
+
+def cpu_seconds_of_training(npu: Any, server_pid: int) -> float:
+    """Each step has an upload from pinned memory, a backward pass, and a download that the host reads.
+
+    The time is the program's and the server's. They wait for each other, so on a busy machine a clock would mislead.
+    """
+
+    def spent() -> float:
+        return time.process_time() + float(sum(psutil.Process(server_pid).cpu_times()[:2]))
+
     model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))).to("npu")
     optimiser = torch.optim.SGD(model.parameters(), 0.01, foreach=False)
-    for count in (5, steps):
-        began = time.perf_counter()
+    for count in (5, TRAINING_STEPS):
+        began = spent()
         for _ in range(count):
             loss = model(torch.ones(8, 64).pin_memory().to("npu", non_blocking=True)).square().mean()
             loss.backward()
@@ -98,12 +110,12 @@ def seconds_of_training(npu: Any, steps: int) -> float:
             on_host = loss.detach().to("cpu", non_blocking=True)
             npu.synchronize()
             assert on_host.isfinite()
-    return time.perf_counter() - began
+    return spent() - began
 
 
 def training(fresh: Runner) -> None:
     def steps(**options: Any) -> Callable[[], float]:
-        return lambda: fresh(seconds_of_training, TRAINING_STEPS, **options)[0].value
+        return lambda: fresh(cpu_seconds_of_training, server().pid, **options)[0].value
 
     contenders = {
         "plain": steps(),
@@ -111,11 +123,8 @@ def training(fresh: Runner) -> None:
         "sanitized": steps(env={"TORCH_NPU_SANITIZER": "1"}),
     }
     plain, checked, sanitized = by_turns(contenders, ROUNDS).values()
-    print(
-        f"a training step: emulated {plain / TRAINING_STEPS * 1e3:.1f} ms, checked {checked / plain:.2f} times that, ",
-        end="",
-    )
-    print(f"with torch_npu's sanitizer {sanitized / plain:.2f} times", flush=True)
+    print(f"a training step: emulated {plain / TRAINING_STEPS * 1e3:.1f} ms of CPU, ", end="")
+    print(f"checked {checked / plain:.2f} times that, torch_npu's sanitizer {sanitized / plain:.2f} times", flush=True)
 
 
 def growth(fresh: Runner) -> None:
@@ -129,13 +138,12 @@ def growth(fresh: Runner) -> None:
 
 
 def memory(fresh: Runner) -> None:
-    (server,) = [each for each in psutil.Process().children() if "emulator.server" in " ".join(each.cmdline())]
     with fresh.remote(Pipeline, races="fail", timeout=SECONDS) as pipeline:
         for tenth in range(1, 11):
             pipeline.call("run", MANY_TASKS // 10, True)
             if tenth in (1, 5, 10):
                 print(f"checked, after {tenth * MANY_TASKS // 10:>9,} synchronised tasks: ", end="")
-                print(f"server {own_mebibytes(server):.1f} MiB, program {pipeline.call('memory')[0].value:.1f} MiB")
+                print(f"server {own_mebibytes(server()):.1f} MiB, program {pipeline.call('memory')[0].value:.1f} MiB")
 
 
 def main() -> None:

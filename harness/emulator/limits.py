@@ -2,7 +2,7 @@
 
 import resource
 
-from npu_cts.reference.device.config import ADDRESS_SPACE
+from npu_cts.reference.device.config import WHOLE_SPACE
 
 from ..support.errors import SetupError
 
@@ -13,8 +13,8 @@ def check_limits() -> None:
     """Raise SetupError if one is too low. The mapping would fail later, in a worker, with no word of the cause."""
     for limit, (flag, what) in _LIMITS.items():
         allowed, _ = resource.getrlimit(limit)
-        if allowed != resource.RLIM_INFINITY and allowed <= ADDRESS_SPACE:
+        if allowed != resource.RLIM_INFINITY and allowed <= WHOLE_SPACE:
             raise SetupError(
                 f"`ulimit {flag}` allows {allowed / 2**30:.1f} GiB of {what}, and the device model maps a sparse file "
-                f"of {ADDRESS_SPACE >> 40} TiB, which takes no real memory: run `ulimit {flag} unlimited`"
+                f"of {WHOLE_SPACE >> 40} TiB, which takes no real memory: run `ulimit {flag} unlimited`"
             )

@@ -13,9 +13,9 @@ import threading
 
 import torch
 
-from npu_cts.reference.device.address_space import BASE_ADDRESS, WHOLE_SPACE
+from npu_cts.reference.device.address_space import BASE_ADDRESS
 from npu_cts.reference.device.collectives import Communicator
-from npu_cts.reference.device.config import MachineConfig
+from npu_cts.reference.device.config import WHOLE_SPACE, MachineConfig
 from npu_cts.reference.device.host import Host
 from npu_cts.reference.device.machine import Machine
 

@@ -11,13 +11,10 @@ import weakref
 from dataclasses import dataclass, field
 from typing import IO
 
-from .config import ADDRESS_SPACE
+from .config import WHOLE_SPACE
 from .errors import Code, DeviceError
 
 BASE_ADDRESS = 0x2000_0000_0000
-WHOLE_SPACE = ADDRESS_SPACE + (44 << 40)
-"""Plain allocations come first, and then reservations. An expandable segment reserves more than a whole card, and
-each stream of each card can have two."""
 ALIGNMENT = 2 << 20
 _MFD_CLOEXEC = 1
 _MAP_FIXED = 0x10

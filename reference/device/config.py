@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 ADDRESS_SPACE = 4 << 40
-"""The size of the sparse file that holds all of a machine's memory."""
+"""The room for plain allocations, with which a machine's memory begins."""
+WHOLE_SPACE = ADDRESS_SPACE + (44 << 40)
+"""The size of the sparse file that holds all of a machine's memory. The rest of it is for reservations: an expandable
+segment reserves more than a whole card, and each stream of each card can have two."""
 NAMED_SCHEDULES = ("awaited-first", "others-first", "at-once")
 CHIPS = {"910B": "Ascend910B3", "950": "Ascend950"}
 """And the name that CANN gives each."""

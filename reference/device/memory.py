@@ -13,8 +13,8 @@ from functools import cached_property
 import numpy
 import torch
 
-from .address_space import BASE_ADDRESS, WHOLE_SPACE, Allocation, Region, Window, round_up, sparse_file
-from .config import ADDRESS_SPACE
+from .address_space import BASE_ADDRESS, Allocation, Region, Window, round_up, sparse_file
+from .config import ADDRESS_SPACE, WHOLE_SPACE
 from .errors import Code, DeviceError, MemoryFault, require
 from .kernels.rounding import Rounding
 from .spans import Span, strided_span

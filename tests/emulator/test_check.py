@@ -122,6 +122,14 @@ def early_read(npu, cured):
     data.cpu()  # second
 
 
+@mistake("race", "synchronize", "first second")
+def download_read_early(npu, cured):
+    on_host = (ones(8) * 2).to("cpu", non_blocking=True)  # first
+    if cured:
+        torch.npu.current_stream().synchronize()
+    on_host.tolist()  # second
+
+
 @mistake("race", "wait_stream", "first second")
 def update_overtakes(npu, cured):
     import torch_npu
@@ -285,6 +293,7 @@ SANITIZER_SAYS = {
     "upload_used_early": ["race", None],
     "early_read": ["race", "race"],
     "weight_rebound": ["record_stream", "race"],
+    "update_names_a_freed_cache": ["record_stream", "record_stream"],
     "weak_workspace": ["record_stream", "record_stream"],
 }
 """Of a mistake, and of its cure. About the others it says nothing."""

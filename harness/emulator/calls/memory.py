@@ -2,7 +2,8 @@
 
 import struct
 
-from npu_cts.reference.device.address_space import ALIGNMENT, BASE_ADDRESS, WHOLE_SPACE
+from npu_cts.reference.device.address_space import ALIGNMENT, BASE_ADDRESS
+from npu_cts.reference.device.config import WHOLE_SPACE
 from npu_cts.reference.device.errors import Code, require
 from npu_cts.reference.device.kernels import kernels
 from npu_cts.reference.device.spans import Span
