@@ -65,6 +65,7 @@ static void put_string(struct buffer *buffer, const char *text) {
 }
 
 struct descriptor {
+    uint64_t tag; /* Its kind, by which the declaration of a plugin's operator is checked. */
     struct buffer content;
     uint64_t member_count;
     struct descriptor *members[]; /* A list owns its tensors. */
@@ -82,6 +83,13 @@ static struct descriptor *new_descriptor(uint64_t member_count) {
     return made;
 }
 
+#define TAG_OF(letter) (0x6E70752D63747300 | (letter))
+
+static struct descriptor *tagged(char letter, struct descriptor *descriptor) {
+    descriptor->tag = TAG_OF(letter);
+    return descriptor;
+}
+
 static int destroy(struct descriptor *descriptor) {
     if (!descriptor) return 0;
     for (uint64_t i = 0; i < descriptor->member_count; i++) destroy(descriptor->members[i]);
@@ -92,7 +100,7 @@ static int destroy(struct descriptor *descriptor) {
 
 void *aclCreateTensor(const int64_t *shape, uint64_t rank, int32_t dtype, const int64_t *strides, int64_t offset,
                       int32_t format, const int64_t *storage_shape, uint64_t storage_rank, void *data) {
-    struct descriptor *made = new_descriptor(0);
+    struct descriptor *made = tagged('t', new_descriptor(0));
     int64_t head[] = {dtype, format, (int64_t)data, offset};
     put(&made->content, head, sizeof head);
     put(&made->content, shape, rank * sizeof *shape);
@@ -101,7 +109,7 @@ void *aclCreateTensor(const int64_t *shape, uint64_t rank, int32_t dtype, const 
 }
 
 void *aclCreateTensorList(struct descriptor *const *tensors, uint64_t count) {
-    struct descriptor *made = new_descriptor(count);
+    struct descriptor *made = tagged('l', new_descriptor(count));
     for (uint64_t i = 0; i < count; i++) put_descriptor(&made->content, made->members[i] = tensors[i]);
     return made;
 }
@@ -109,20 +117,20 @@ void *aclCreateTensorList(struct descriptor *const *tensors, uint64_t count) {
 static size_t scalar_bytes(int32_t dtype); /* Generated. */
 
 void *aclCreateScalar(const void *value, int32_t dtype) {
-    struct descriptor *made = new_descriptor(0);
+    struct descriptor *made = tagged('c', new_descriptor(0));
     put_word(&made->content, dtype);
     put(&made->content, value, scalar_bytes(dtype));
     return made;
 }
 
 void *aclCreateIntArray(const int64_t *values, uint64_t count) {
-    struct descriptor *made = new_descriptor(0);
+    struct descriptor *made = tagged('i', new_descriptor(0));
     put(&made->content, values, count * sizeof *values);
     return made;
 }
 
 void *aclCreateBoolArray(const bool *values, uint64_t count) {
-    struct descriptor *made = new_descriptor(0);
+    struct descriptor *made = tagged('b', new_descriptor(0));
     for (uint64_t i = 0; i < count; i++) put_word(&made->content, values[i]);
     return made;
 }
