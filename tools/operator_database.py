@@ -1,6 +1,6 @@
 """Runs the float32 operators of PyTorch's operator database on the emulator, and compares each with the CPU.
 
-    python tools/operator_database.py [--gradients] [--samples N] [--dtype NAME] [OPERATOR...]
+    python tools/operator_database.py [--gradients] [--samples N] [--dtype NAME] [--chip CHIP] [--cann V] [OPERATOR...]
 
 It prints every operator that is not right, and then the totals. It exits with 1 if less than 90% of the database is
 right, or if an operator is wrong, fails, crashes or hangs for a cause that is not known to be torch_npu's or CANN's.
@@ -17,12 +17,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from npu_cts.harness.emulator import shim
 from npu_cts.harness.emulator.service import Emulator
 from npu_cts.harness.emulator.shim.building import build
-from npu_cts.reference.device.config import MachineConfig
+from npu_cts.reference.device.config import CANN_VERSIONS, CHIPS, MachineConfig
 
 GOAL = 0.9
 SECONDS_PER_OPERATOR = 30
@@ -30,8 +30,36 @@ TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}
 USUAL_TOLERANCE = 2e-4
 UNINITIALISED = ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided")
 
-NOT_OURS: dict[str, str] = {}
-"""These differ from the CPU on a card too. They do not count as right."""
+
+class Difference(NamedTuple):
+    """How an operator differs from the CPU on a card too. Such an operator never counts as right."""
+
+    reason: str
+    results: int | None = None
+    """How many of its first results must still be the CPU's."""
+    tolerance: float = 0
+    has_other_type: bool = False
+
+
+_NO_MOMENTS = Difference("torch_npu allocates the saved moments outside training too", results=1)
+_MASK = Difference("torch_npu returns a mask for CANN's gradient in place of the indices", results=1)
+_NARROW_INDICES = Difference("torch_npu allocates the indices as int32", has_other_type=True)
+_NO_DOUBLES = Difference("torch_npu turns float64 into float32", has_other_type=True)
+DIFFERENCES = {
+    "native_batch_norm": _NO_MOMENTS,
+    "_native_batch_norm_legit": _NO_MOMENTS,
+    "nn.functional.max_pool1d": _MASK,
+    "nn.functional.max_pool2d": _MASK,
+    "nn.functional.max_pool3d": _NARROW_INDICES,
+    "nn.functional.adaptive_max_pool3d": _NARROW_INDICES,
+    "double": _NO_DOUBLES,
+    "float_power": _NO_DOUBLES,
+    "nn.functional.gelu": Difference("aclnnGelu is the tanh form, whatever was asked for", tolerance=2e-3),
+}
+GRADIENT_DIFFERENCES = {
+    "nn.functional.gelu": DIFFERENCES["nn.functional.gelu"],
+    "nn.functional.binary_cross_entropy_with_logits": Difference("torch_npu gives the target no gradient", results=1),
+}
 
 
 class Outcome(Enum):
@@ -98,7 +126,7 @@ def expected_of(operator: Any, sample: Any, gradients: bool) -> tuple[list[Any],
             self.has_drawn |= not before.equal(torch.get_rng_state())
             return result
 
-    with Watch() as watch:
+    with Watch() as watch:  # type: ignore[no-untyped-call]
         results_on("cpu", operator, sample, gradients=False)
     return results_on("cpu", operator, sample, gradients), watch.has_drawn
 
@@ -110,6 +138,8 @@ def judge(operator: Any, options: argparse.Namespace) -> tuple[Outcome, str]:
     torch.manual_seed(0)
     samples = operator.sample_inputs("cpu", getattr(torch, options.dtype), requires_grad=options.gradients)
     tolerance = TOLERANCES.get(options.dtype, USUAL_TOLERANCE)
+    known = (GRADIENT_DIFFERENCES if options.gradients else DIFFERENCES).get(name_of(operator))
+    verdict = Outcome.RIGHT, ""
     for number, sample in enumerate(list(itertools.islice(samples, options.samples))):
         try:
             expected, is_random = expected_of(operator, sample, options.gradients)
@@ -124,11 +154,24 @@ def judge(operator: Any, options: argparse.Namespace) -> tuple[Outcome, str]:
                 [torch.zeros_like(each) if isinstance(each, torch.Tensor) else each for each in results]
                 for results in (actual, expected)
             )
-        try:
-            torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
-        except (AssertionError, TypeError, ValueError) as error:
-            return Outcome.WRONG, f"sample {number}: {error}"
-    return Outcome.RIGHT, ""
+        mismatch = mismatch_of(actual, expected, tolerance)
+        if mismatch and known:
+            verdict = Outcome.DIFFERS, known.reason
+            compared = actual[: known.results], expected[: known.results]
+            mismatch = mismatch_of(*compared, max(tolerance, known.tolerance), check_dtype=not known.has_other_type)
+        if mismatch:
+            return Outcome.WRONG, f"sample {number}: {mismatch}"
+    return verdict
+
+
+def mismatch_of(actual: list[Any], expected: list[Any], tolerance: float, **options: Any) -> str | None:
+    import torch
+
+    try:
+        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=True, **options)
+    except (AssertionError, TypeError, ValueError) as error:
+        return str(error)
+    return None
 
 
 def work(operators: Sequence[Any], options: argparse.Namespace, parent: Connection) -> None:
@@ -155,13 +198,12 @@ def outcomes(
             except EOFError:
                 outcome, detail = Outcome.CRASHED, ""
             findings = emulator.take_findings(address)
-            if findings and outcome in (Outcome.RIGHT, Outcome.REFUSED):
+            if findings and outcome in (Outcome.RIGHT, Outcome.DIFFERS, Outcome.REFUSED):
                 outcome, detail = Outcome.MISSING if findings[0].is_model_gap else Outcome.FAILED, findings[0].text
             name, done = name_of(operators[done]), done + 1
             if outcome is Outcome.RIGHT:
                 ours.send("next")
-            is_theirs = outcome in FAULTS and name in NOT_OURS
-            yield (name, Outcome.DIFFERS, NOT_OURS[name]) if is_theirs else (name, outcome, detail)
+            yield name, outcome, detail
         worker.kill()
         worker.join()
 
@@ -187,21 +229,23 @@ def main() -> int:
     parser.add_argument("--gradients", action="store_true", help="compare the gradients, and not the results")
     parser.add_argument("--samples", type=int, default=4, help="how many samples of each operator to try")
     parser.add_argument("--dtype", default="float32", help="another type of torch's")
+    parser.add_argument("--chip", choices=CHIPS, default=MachineConfig.chip)
+    parser.add_argument("--cann", choices=CANN_VERSIONS, default=MachineConfig.cann)
     parser.add_argument("operators", nargs="*", metavar="OPERATOR", help="such as nn.functional.relu; all by default")
     options = parser.parse_args()
 
-    config = MachineConfig()
+    config = MachineConfig(chip=options.chip, cann=options.cann)
     if os.environ.get(shim.ADDRESS_VARIABLE) != "":
         # The loader reads its search path only when a program starts.
         os.execve(sys.executable, [sys.executable, *sys.argv], shim.environment(os.environ, build(config), ""))
-    warnings.simplefilter("ignore")
+    warnings.showwarning = lambda *arguments, **keywords: None  # The database resets the filters.
     totals = Counter[Outcome]()
     with contextlib.closing(Emulator(config)) as emulator:
         address = os.environ[shim.ADDRESS_VARIABLE] = emulator.open_machine(config)
         for name, outcome, detail in outcomes(chosen_operators(options), options, emulator, address):
             totals[outcome] += 1
             if outcome is not Outcome.RIGHT or options.operators:
-                print(f"{outcome.value}: {name}: {' '.join(detail.split())[:300]}", flush=True)
+                print(f"{outcome.value}: {name}: {' '.join(detail.split())[:500]}", flush=True)
     share = totals[Outcome.RIGHT] / max(totals.total(), 1)
     print(
         f"{totals.total()} operators, {share:.1%} right:", ", ".join(f"{totals[each]} {each.value}" for each in Outcome)

@@ -18,6 +18,7 @@ from ..support.errors import SetupError
 from ..support.lazy import without_backend_autoload
 from ..support.text import one_line, printable
 from .outputs import check_output_file
+from .stack_options import plugin_option
 
 if TYPE_CHECKING:
     from ..model_check.plan import Check, Result
@@ -52,6 +53,7 @@ _COUNT = click.IntRange(min=1)
 @click.option("--ranks-per-host", type=_COUNT, default=8, show_default=True, help="Marks which boundaries cross hosts.")
 @click.option("--micro-batches", type=_COUNT, help="The default is the most that the batch allows.")
 @click.option("--report", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Write it all as JSON.")
+@plugin_option
 def model(
     name: str,
     target: str,
@@ -62,6 +64,7 @@ def model(
     ranks_per_host: int,
     micro_batches: int | None,
     report: Path | None,
+    plugins: tuple[str, ...],
 ) -> None:
     """Fold a model's repeated blocks, and check it under capture and across pipeline stages.
 
@@ -80,7 +83,7 @@ def model(
     if report:
         check_output_file(report, "model report", describing.REPORT_START)
 
-    session = Session(chosen, None, MachineConfig(), None)
+    session = Session(chosen, None, MachineConfig(plugins=plugins), None)
     try:
         with contextlib.closing(session.pool), tempfile.TemporaryDirectory(prefix="npu-cts-model-") as scratch:
             click.echo(f"Exporting {one_line(name)}")

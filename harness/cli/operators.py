@@ -19,11 +19,12 @@ def operators(missing: bool, plugins: tuple[str, ...]) -> None:
         raise SetupError("torch_npu is not installed, so there is no list of its operators: pip install torch-npu")
     found = exports(plugins)
     emulated = {each.name for each in found.operators}
+    added = [each.name for each in found.operators if each.is_from_plugin]
     states = (
         dict.fromkeys(in_wheel, "missing")
         | {name: "missing, and torch_npu can do without it" for name in in_wheel if name in LEFT_OUT}
         | {name: "emulated" for name in in_wheel if name in emulated}
-        | dict.fromkeys([*found.added, *found.stand_ins], "emulated by a plugin")
+        | dict.fromkeys([*added, *found.stand_ins], "emulated by a plugin")
     )
     width = max(map(len, states))
     for name, state in sorted(states.items()):

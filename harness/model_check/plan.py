@@ -124,8 +124,8 @@ def run_check(check: Check, started: Started) -> Result:
         return Result(check.name, "skipped", started.stack.describe_lack([lack.feature]))
     except Exception as error:
         if gap := _gap_behind(error, started.stack):
-            where = f", which {error.place} needs" if isinstance(error, checks.OperatorFailed) else ""
-            raise SetupError(f"the model cannot be checked without a card: {gap}{where}") from None
+            where = f", because of {error.place}" if isinstance(error, checks.OperatorFailed) else ""
+            raise SetupError(f"the model cannot be checked without a card{where}: {gap}") from None
         text = "\n".join([str(error), *getattr(error, "__notes__", ())])
         return Result(check.name, "failed", text, seconds=time.monotonic() - began)
     return Result(check.name, "passed", "", max(each.value for each in ranks), time.monotonic() - began)

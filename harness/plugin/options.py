@@ -11,8 +11,8 @@ from ..catalogue.stack import PROFILES
 from ..support.errors import SetupError
 
 _FLAGS = """
-    target devices profile schedule workers example fault perturb dialect chip cann expectations report nodes check plugin
-    baseline strict
+    target devices profile schedule workers example fault perturb dialect chip cann expectations report nodes check
+    plugin baseline strict
 """.split()
 
 

@@ -37,10 +37,18 @@ def operator(
     writes = any(each.role in (registry.Role.OUT, registry.Role.INOUT) for each in parsed)
     if not writes and not (name.startswith("aclnnInplace") and parsed and parsed[0].kind == "tensor"):
         raise ValueError(f"{name} would write nothing: mark a parameter with `out` or `inout`")
+    if workspace is not None and not callable(workspace):
+        raise TypeError(f"the workspace of {name} must be a function of its arguments, which returns a size in bytes")
     if sums_over and not any((each.kind, each.name) == ("str", sums_over) for each in parsed):
         raise ValueError(f"{name} has no parameter `str {sums_over}` to name a communicator")
     return registry.operator(
-        name, parameters, types=types, workspace=workspace, updatable=updatable, sums_over=sums_over
+        name,
+        parameters,
+        types=types,
+        workspace=workspace,
+        updatable=updatable,
+        sums_over=sums_over,
+        is_from_plugin=True,
     )
 
 
@@ -49,7 +57,7 @@ def library_operator(name: str) -> Callable[[Function], Function]:
 
     The function gets the operator's arguments, writes to those that the schema marks, and returns its results.
     """
-    if not re.fullmatch(r"\w+::\w+(\.\w+)?", name, re.ASCII):
+    if not isinstance(name, str) or not re.fullmatch(r"\w+::\w+(\.\w+)?", name, re.ASCII):
         raise ValueError(f"{name!r} is not the name of a torch.library operator, such as mylib::scale")
 
     def register(function: Function) -> Function:

@@ -11,7 +11,7 @@ TO_LAYOUT = {
     "BSH": lambda tensor: tensor.transpose(1, 2).flatten(2),
 }
 DEFAULTS = {"query_lengths": None, "kv_lengths": None, "heads": 4, "kv_heads": 2, "scale": 0.25, "layout": "BNSD"}
-PAGED = {"tokens": 16, "block_size": 16, "block_table": torch.zeros(3, 1).int(), "kv_lengths": [4]}
+PAGED = {"rows": 1, "tokens": 16, "block_size": 16, "block_table": torch.zeros(3, 1).int(), "kv_lengths": [4]}
 
 
 def run(bench, rows=6, dtype=torch.float16, size=16, tokens=9, **options):
@@ -26,17 +26,17 @@ def run(bench, rows=6, dtype=torch.float16, size=16, tokens=9, **options):
 
 
 @pytest.mark.parametrize("layout", TO_LAYOUT)
-def test_valid_rows_match_pytorch_and_the_others_hold_nan(bench, layout):
+def test_valid_rows_match_pytorch_and_the_others_hold_zeros(bench, layout):
     lengths = {"query_lengths": [6, 2, 3, 99], "kv_lengths": [1, 9, 4]}
     (query, key, value), output = run(bench, layout=layout, **lengths)
 
-    expected = torch.full(query.shape, torch.nan)
+    expected = torch.zeros(query.shape)
     for batch, (rows, tokens) in enumerate(zip(*lengths.values(), strict=False)):
         parts = query[batch, :, :rows], key[batch, :, :tokens], value[batch, :, :tokens]
         expected[batch, :, :rows] = functional.scaled_dot_product_attention(
             *(each.float() for each in parts), scale=0.25, enable_gqa=True
         )
-    torch.testing.assert_close(output, TO_LAYOUT[layout](expected).half(), equal_nan=True, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(output, TO_LAYOUT[layout](expected).half(), atol=1e-3, rtol=1e-3)
 
 
 def test_one_length_serves_every_batch(bench):
@@ -63,12 +63,12 @@ def test_empty_kv_gives_zeros(bench):
         ({"size": 24}, "no multiple of 16"),
         ({"layout": "NTD"}, "layout NTD is not modelled"),
         ({"sparse_mode": 3}, "needs a mask"),
-        ({"sparse_mode": 4}, "sparse mode 4 is not modelled"),
+        ({"sparse_mode": 5}, "sparse mode 5 is not modelled"),
         ({"sparse_mode": 3, "mask": torch.ones(9, 9).bool()}, "a mask of 2048 by 2048"),
         ({"sparse_mode": 3, "mask": torch.ones(2048, 2048).bool().tril()}, "ones above the diagonal"),
         ({"mask": torch.ones(3, 1, 6, 8).bool()}, "does not cover"),
         ({"mask": torch.ones(3, 1, 6, 9)}, "cannot be torch.float32"),
-        ({"mask": torch.ones(3, 1, 6, 9).bool(), "next_tokens": 0}, "next_tokens are not modelled"),
+        ({**PAGED, "rows": 6}, "a prefill takes blocks of"),
         ({**PAGED, "kv_lengths": None}, "needs KV lengths"),
         ({**PAGED, "kv_lengths": [17]}, "not in 0..16"),
         ({**PAGED, "block_size": 32}, "the cache's is 16"),
@@ -81,8 +81,25 @@ def test_refused_arguments(bench, options, reason):
         run(bench, **options)
 
 
-@pytest.mark.parametrize(("lengths", "reason"), [(None, "TND needs"), ([4, 2], "running totals"), ([4, 7], "up to 6")])
-def test_tnd_takes_only_running_totals(bench, lengths, reason):
-    view = bench.upload(torch.zeros(6, 1, 16).half())
+def test_a_window_narrows_a_full_mask(bench):
+    nothing, future = torch.zeros(3, 1, 6, 9).bool(), torch.ones(3, 1, 6, 9).bool().triu(1)
+    assert torch.equal(run(bench, mask=nothing, next_tokens=0)[1], run(bench, mask=future)[1])
+    assert not torch.equal(run(bench, mask=nothing)[1], run(bench, mask=future)[1])
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "reason"),
+    [
+        (128, {"kv_lengths": None}, "TND needs"),
+        (128, {"kv_lengths": [7, 6]}, "running totals"),
+        (128, {"kv_lengths": [4, 7]}, "end at 6"),
+        (128, {"kv_lengths": [4, 5]}, "end at 6"),
+        (128, {"query_lengths": [3, 5]}, "end at 6"),
+        (128, {"sparse_mode": 2}, "takes no sparse mode 2"),
+        (272, {}, "takes no heads of 272"),
+    ],
+)
+def test_what_tnd_refuses(bench, size, options, reason):
+    view, lengths = bench.upload(torch.zeros(6, 1, size).half()), {"query_lengths": [3, 6], "kv_lengths": [3, 6]}
     with pytest.raises(DeviceError, match=reason):
-        attention(view, view, view, view, Options(layout="TND", query_lengths=[3, 6], kv_lengths=lengths))
+        attention(view, view, view, view, Options(layout="TND", **lengths | options))

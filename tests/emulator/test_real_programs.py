@@ -1,33 +1,9 @@
-"""Ordinary torch code under `npu-cts emulate --check`: the operators, training and collectives, with no false race."""
+"""Ordinary torch code under `npu-cts emulate --check`: training and collectives, with no false race."""
 
-import json
-from pathlib import Path
-
-from npu_cts.harness.emulator.operators.table import OPERATORS, UPDATABLE_OPERATORS
+import pytest
 
 
-def test_every_operator_in_the_table_runs_and_matches_the_cpu(project, emulate):
-    source = Path(__file__).with_name("against_the_cpu.py").read_text()
-    finished = emulate(project, source, "--check", "--trace", "trace.json")
-    assert finished.status == 0, finished
-    assert "WRONG" not in finished.output
-    assert "compared" in finished.output
-
-    ran = {each["name"] for each in json.loads((project.folder / "trace.json").read_text())["traceEvents"]}
-    # The suites check the updatable ones, and the next test the 950's.
-    assert OPERATORS.keys() - ran == {*UPDATABLE_OPERATORS, "aclnnFlashAttentionScoreV4"}
-
-
-def test_attention_on_the_950(project, emulate):
-    source = """
-        import torch
-        from torch.nn.functional import scaled_dot_product_attention as attend
-        inputs = torch.randn(3, 2, 2, 5, 16)
-        torch.testing.assert_close(attend(*inputs.npu(), is_causal=True).cpu(), attend(*inputs, is_causal=True))
-        """
-    assert emulate(project, source, "--chip=950", "--cann=9.1.0").status == 0
-
-
+@pytest.mark.long
 def test_training_printing_and_copies(project, emulate):
     finished = emulate(
         project,

@@ -2,6 +2,8 @@
 
 import json
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,8 @@ from npu_cts.reference.programs.folding import fold
 from npu_cts.suites.graphs.small_models import exported_decoder
 
 SMALL = "npu_cts.suites.graphs.small_models:decoder"
+_PROGRAMS = runpy.run_path(Path(__file__).parents[1] / "emulator/operators/programs.py")
+SIZES, EXPERTS = _PROGRAMS["SIZES"], _PROGRAMS["EXPERTS"]
 FACTORIES = """
     import torch
     from torch import nn
@@ -26,7 +30,7 @@ FACTORIES = """
             return self.function(x)
 
     def unemulated():
-        return nn.Sequential(nn.Linear(3, 3), Function(torch.acos)), torch.rand(2, 3) / 9
+        return nn.Sequential(nn.Linear(3, 3), Function(lambda x: x.norm(4, 1))), torch.rand(2, 3)
 
     def branching():
         return Function(lambda x: x if x.sum() > 0 else -x), torch.rand(2, 3)
@@ -39,6 +43,7 @@ FACTORIES = """
     """
 
 
+@pytest.mark.long
 def test_distilgpt2_whole_and_with_its_weights_matches_the_cpu(project):
     """It downloads the model, once."""
     arguments = ("distilbert/distilgpt2", "--whole", "--weights", "--target=emulated", "--report=report.json")
@@ -54,6 +59,7 @@ def test_distilgpt2_whole_and_with_its_weights_matches_the_cpu(project):
     assert list(project.temporary.glob("npu-cts*")) == project.processes() == []
 
 
+@pytest.mark.long
 def test_a_config_is_enough_and_a_block_too_large_for_memory_is_refused(project):
     config = {"model_type": "gpt2", "n_layer": 4, "n_embd": 32, "n_head": 2, "vocab_size": 99}
     project.write("small/config.json", json.dumps(config))
@@ -74,6 +80,16 @@ def test_a_config_is_enough_and_a_block_too_large_for_memory_is_refused(project)
     assert "GiB of memory are free" in finished.output
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("kind", EXPERTS)
+def test_a_mixture_of_experts_passes(project, kind):
+    project.write("small/config.json", json.dumps({"model_type": kind, **SIZES, **EXPERTS[kind]}))
+    finished = project.run("npu-cts", "model", "small", "--target=emulated")
+    assert finished.status == 0, finished
+    assert "one graph: passed" in finished.output
+
+
+@pytest.mark.long
 def test_a_check_that_could_not_fail_does_not_pass(project):
     project.write("mine.py", FACTORIES)
     finished = project.run("npu-cts", "model", "mine:constant", "--target=reference", "--report=report.json")
@@ -83,10 +99,11 @@ def test_a_check_that_could_not_fail_does_not_pass(project):
     assert json.loads((project.folder / "report.json").read_text())["passed"] is False
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["mine:unemulated"], "operator Acos is not emulated, which aten.acos.default in 1 needs"),
+        (["mine:unemulated"], "without a card, because of aten.linalg_vector_norm.default in 1: CANN's legacy"),
         (["mine:branching"], "torch.export cannot trace the model: GuardOnDataDependentSymNode"),
         (["mine:nothing"], "must return a module and its example inputs"),
         (["mine:absent"], "has no attribute 'absent'"),
@@ -104,6 +121,7 @@ def test_what_cannot_be_checked_gives_status_2_and_the_cause(project, arguments,
     assert "Traceback" not in finished.output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "case", "symptom"),
     [

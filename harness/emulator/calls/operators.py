@@ -8,10 +8,7 @@ import pickle
 import struct
 import traceback
 from types import SimpleNamespace
-from typing import Any
 from weakref import WeakKeyDictionary
-
-from torch.utils._pytree import tree_leaves
 
 from npu_cts.reference.device.collectives import Member, Reduction
 from npu_cts.reference.device.errors import Code, DeviceError, is_model_gap, require
@@ -19,13 +16,14 @@ from npu_cts.reference.device.findings import Finding
 from npu_cts.reference.device.kernels import kernels
 from npu_cts.reference.device.memory import TensorView, round_up
 from npu_cts.reference.device.spans import Span
-from npu_cts.reference.device.tasks import Kernel, Stream
+from npu_cts.reference.device.tasks import Stream
 
 from ..clients import Caller, serves
 from ..decoding import decode
 from ..operators import OPERATORS, plugins
 from ..operators.element_types import check_types
-from ..operators.kernels import Arguments, arguments_of, guarded, kernel_for, outputs_of
+from ..operators.kernels import Arguments, arguments_of, kernel_for, outputs_of
+from ..operators.plugin_kernels import call_plugin, plugin_kernel
 from ..operators.registry import STAND_INS, Operator
 from ..wire import Payload
 from .devices import capability
@@ -36,17 +34,20 @@ _KEPT_KERNELS = 4096
 _WORKSPACE_STEP = 512
 _COMMUNICATOR_PREFIX = "communicator_"
 _MISSING = """operator {name} is not emulated. The emulator lacks it, which says nothing about your program.
-To add it, write this in a module, with the parameters of {name}GetWorkspaceSize:
+To add it, write this in a module, with the parameters that TORCH_NPU_LOGS=+op_plugin prints for it:
 
     from npu_cts.operators import operator
 
     @operator("{name}", "tensor self, out tensor out")
     def compute(self): ...
 
-Then give the module to `npu-cts emulate --plugin` or `pytest --npu-plugin`. See docs/operators.md."""
+Then give the module to npu-cts with --plugin, or to pytest with --npu-plugin. See docs/operators.md."""
+_MISDECLARED = """the plugin's parameters for {name} do not fit torch_npu's call: one is missing, spare or of another \
+kind. TORCH_NPU_LOGS=+op_plugin prints what torch_npu passes."""
 _LEGACY = """CANN's legacy interface (aclop) is not emulated, and torch_npu runs this operator through it. \
 The emulator lacks it, which says nothing about your program. torch_npu does so for an operator that has no aclnn \
-form, for most operators on a tensor in an internal format, and for all with jit_compile=True."""
+form, for most operators on a tensor in an internal format, and for all with jit_compile=True. Some operators have an aclnn form \
+only from CANN 9 on, or on the 950: try --cann 9.1.0."""
 _core_limits: WeakKeyDictionary[Stream, dict[int, int]] = WeakKeyDictionary()
 
 
@@ -56,6 +57,8 @@ def _decoded(caller: Caller, call: bytes) -> tuple[Operator, Arguments]:
     name = str(payload.text())
     if name not in OPERATORS:
         raise DeviceError(Code.NOT_MODELLED, _MISSING.format(name=name))
+    if not payload:
+        raise DeviceError(Code.NOT_MODELLED, _MISDECLARED.format(name=name))
     return OPERATORS[name], arguments_of(OPERATORS[name], payload)
 
 
@@ -69,9 +72,21 @@ def check(caller: Caller, call: bytes) -> int:
         kernel_for(operator, given, caller.process.result_shapes)
         if operator.sums_over:
             _member_named(caller, given[operator.sums_over])
+        return _workspace_bytes(operator, given)
     except DeviceError as error:
         raise DeviceError(error.code, f"{name}: {error.reason}" if name in OPERATORS else error.reason) from error
-    return round_up(operator.workspace(SimpleNamespace(**given)), _WORKSPACE_STEP) if operator.workspace else 0
+
+
+def _workspace_bytes(operator: Operator, given: Arguments) -> int:
+    if operator.workspace is None:
+        return 0
+    if not operator.is_from_plugin:
+        return round_up(operator.workspace(SimpleNamespace(**given)), _WORKSPACE_STEP)
+    size = call_plugin(operator.workspace, SimpleNamespace(**given))
+    require(
+        isinstance(size, int) and size >= 0, f"the plugin asks for a workspace of {size!r} bytes", Code.NOT_MODELLED
+    )
+    return round_up(size, _WORKSPACE_STEP)
 
 
 def launch_batch(caller: Caller, batch: Payload) -> bool:
@@ -131,14 +146,8 @@ def launch_stand_in(caller: Caller, call: str, stream: Stream) -> None:
     """The client belongs to our own user, who could run any code here through a plugin too."""
     plugins.load(caller.host.machine.config.plugins)
     name, args, kwargs, outputs, written = pickle.loads(base64.b64decode(call))
-    function = guarded(STAND_INS[name], may_retry=False)
-
-    def compute(*args: Any, **kwargs: Any) -> list[Any]:
-        return [each for each in tree_leaves(function(*args, **kwargs)) if hasattr(each, "shape")]
-
-    kernel: Kernel = kernels.operator(name, compute, args, kwargs, outputs)
-    kernel.writes += tuple(view.span for view in kernels.views_in(written))
-    caller.host.launch(stream, kernel)
+    updated = list(kernels.views_in(written))
+    caller.host.launch(stream, plugin_kernel(name, STAND_INS[name], args, kwargs, outputs, updated))
 
 
 @serves("npu_cts_refuse_legacy_operator")

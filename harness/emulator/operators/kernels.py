@@ -19,6 +19,7 @@ from npu_cts.reference.device.tasks import Kernel
 
 from ..decoding import decode, skip
 from ..wire import Payload
+from .plugin_kernels import plugin_kernel
 from .registry import Operator, Role
 
 Arguments = dict[str, Any]
@@ -55,7 +56,7 @@ def arguments_of(operator: Operator, payload: Payload) -> Arguments:
 
 
 def outputs_of(operator: Operator, given: Arguments) -> list[TensorView | None]:
-    outputs = []
+    outputs: list[TensorView | None] = []
     for name in _plan(operator).outputs:
         outputs += given[name] if isinstance(given[name], list) else [given[name]]
     return outputs
@@ -75,9 +76,12 @@ def kernel_for(operator: Operator, given: Arguments, result_shapes: dict[int, to
     if plan.wants_like:
         first = next(each for each in outputs if each is not None)
         kwargs["like"] = torch.empty(first.shape, dtype=first.dtype, device="meta")
+    updated = list(kernels.views_in([given[each] for each in plan.updated])) if plan.updated else []
+    if operator.is_from_plugin:
+        return plugin_kernel(operator.name, plan.function, args, kwargs, outputs, updated)
     kernel = kernels.operator(operator.name, plan.function, args, kwargs, outputs)
-    if plan.updated:
-        kernel.writes += tuple(view.span for view in kernels.views_in([given[each] for each in plan.updated]))
+    if updated:
+        kernel.writes += tuple(view.span for view in updated)
     return kernel
 
 
@@ -96,7 +100,7 @@ def _plan(operator: Operator) -> _Plan:
     updated, first = named(Role.INOUT), operator.parameters[0]
     is_in_place = first.kind in ("tensor", "tensors") and ("Inplace" in operator.name or not updated)
     return _Plan(
-        guarded(function, may_retry=not updated),
+        function if operator.is_from_plugin else _guarded(function, may_retry=not updated),
         inspect.isfunction(function) and "like" in inspect.signature(function).parameters,
         named(Role.INPUT, Role.INOUT, by_keyword=(False,)),
         named(Role.INPUT, Role.INOUT, by_keyword=(True,)),
@@ -118,7 +122,7 @@ def _function_named(name: str) -> Callable[..., Any]:
     raise DeviceError(Code.NOT_MODELLED, f"this torch has no function {snake_case}, so the operator is not emulated")
 
 
-def guarded(function: Callable[..., Any], may_retry: bool) -> Callable[..., Any]:
+def _guarded(function: Callable[..., Any], may_retry: bool) -> Callable[..., Any]:
     """Wrap a function, so that it computes in a wider type where the CPU lacks one, and owns up to its own faults."""
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -2,13 +2,17 @@
 
 import functools
 import importlib
+import importlib.machinery
 import importlib.metadata
+import importlib.util
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import traceback
+import types
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +24,8 @@ from . import OPERATORS
 from .registry import STAND_INS, Operator
 
 ENTRY_POINTS = "npu_cts.operators"
+_PACKAGE = f"{Path(__file__).parents[3]}{os.sep}"
+_NO_TORCH_NPU = "A plugin runs in the emulator's server, on the CPU, so it cannot import torch_npu."
 
 
 class Export(NamedTuple):
@@ -29,31 +35,35 @@ class Export(NamedTuple):
     kinds: Sequence[str]
     is_always_checked: bool
     updatable: bool
+    is_from_plugin: bool
 
 
 class Exports(NamedTuple):
     operators: list[Export]
     stand_ins: list[str]
-    added: list[str]
-    """The names of the aclnn operators that plugins declared."""
 
 
 def located(plugin: str) -> str:
-    """Put a plugin's folder before its module, so that it is found again after the current folder has changed.
+    """Return a form of a plugin that is found again after the current folder has changed.
 
-    A plugin is given as a module, which may be in the current folder, or as the path of a Python file.
+    That is the absolute path of a Python file, or a module's name after the folder in which it may be.
     """
     folder, _, module = plugin.rpartition(os.pathsep)
-    if os.path.isabs(folder) and os.sep not in module:
+    if os.path.isabs(folder) and _is_a_module(module):
         return plugin  # It comes from a command that we printed.
-    if plugin.endswith(".py") or os.sep in plugin:
-        path = Path(plugin).absolute()
-        if not path.is_file():
+    if plugin.endswith(".py"):
+        if not Path(plugin).is_file():
             raise SetupError(f"the plugin {plugin} is not a file")
-        return f"{path.parent}{os.pathsep}{path.stem}"
-    if not all(part.isidentifier() for part in plugin.split(".")):
+        return str(Path(plugin).absolute())
+    if not _is_a_module(plugin):
         raise SetupError(f"the plugin {plugin!r} is neither the name of a module nor a Python file")
-    return f"{Path.cwd()}{os.pathsep}{plugin}"
+    # As with `python -m`, a file in the current folder comes before an installed module of its name.
+    beside = Path.cwd() / f"{plugin}.py"
+    return str(beside) if beside.is_file() else f"{Path.cwd()}{os.pathsep}{plugin}"
+
+
+def _is_a_module(name: str) -> bool:
+    return not name.endswith(".py") and all(part.isidentifier() for part in name.split("."))
 
 
 @functools.cache
@@ -62,16 +72,33 @@ def load(plugins: tuple[str, ...]) -> None:
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
         entry.load()
     for plugin in plugins:
-        folder, _, module = plugin.rpartition(os.pathsep)
-        if folder and folder not in sys.path:
+        before = [*OPERATORS.values(), *STAND_INS.items()]
+        is_file = plugin.endswith(".py")
+        folder, name = os.path.split(plugin) if is_file else plugin.rsplit(os.pathsep, 1)
+        if folder not in sys.path:
             sys.path.append(folder)
-        importlib.import_module(module)
+        is_new = _import_file(Path(plugin)) if is_file else name not in sys.modules and importlib.import_module(name)
+        if is_new and before == [*OPERATORS.values(), *STAND_INS.items()]:
+            raise SetupError(f"{name} declares no operator")
+
+
+def _import_file(path: Path) -> bool:
+    """Tell whether it was not imported before. Its name may be another module's, such as `operator`."""
+    known = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+    name = path.stem if known and known.origin == str(path) else f"plugin_{zlib.crc32(bytes(path))}"
+    if name in sys.modules:
+        return False
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = str(path)
+    loader.exec_module(module)
+    return True
 
 
 def exports(plugins: tuple[str, ...]) -> Exports:
     """A plugin may import torch, which this process must not. So if there are any, another process reads them."""
     if not plugins and not importlib.metadata.entry_points(group=ENTRY_POINTS):
-        return Exports(list(map(_export, OPERATORS.values())), [], [])
+        return Exports(list(map(_export, OPERATORS.values())), [])
     with tempfile.NamedTemporaryFile("r", encoding="utf-8") as answer:
         done = subprocess.run(
             module_command(__name__, answer.name, *plugins),
@@ -82,28 +109,34 @@ def exports(plugins: tuple[str, ...]) -> Exports:
             errors="replace",
         )
         if done.returncode != 0 or not (text := answer.read()):
-            raise SetupError(f"a plugin cannot be loaded:\n{done.stderr.strip()}")
-    operators, stand_ins, added = json.loads(text)
-    return Exports([Export(*each) for each in operators], stand_ins, added)
+            cause = done.stderr.strip() or f"it ended its process with status {done.returncode}"
+            raise SetupError(f"a plugin cannot be loaded:\n{cause}")
+    operators, stand_ins = json.loads(text)
+    return Exports([Export(*each) for each in operators], stand_ins)
 
 
 def _export(operator: Operator) -> Export:
     kinds = [each.kind for each in operator.parameters]
-    return Export(operator.name, kinds, operator.is_always_checked, operator.updatable)
+    return Export(operator.name, kinds, operator.is_always_checked, operator.updatable, operator.is_from_plugin)
+
+
+def users_traceback(error: BaseException) -> str:
+    """Format an error with only the frames that are outside this package and Python's imports."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [each for each in frames if "importlib" not in each.filename and not each.filename.startswith(_PACKAGE)]
+    return "".join([*traceback.format_list(theirs), *traceback.format_exception_only(error)]).rstrip()
 
 
 def _describe(answer: str, *plugins: str) -> None:
-    ours = set(OPERATORS.values())
+    sys.modules["torch_npu"] = None  # type: ignore[assignment]  # Its import would fail at length, for lack of CANN.
     try:
         load(plugins)
+    except SetupError as error:
+        sys.exit(str(error))
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [each for each in frames if "importlib" not in each.filename and "/npu_cts/" not in each.filename]
-        sys.exit("".join([*traceback.format_list(theirs), *traceback.format_exception_only(error)]))
-    added = [each.name for each in OPERATORS.values() if each not in ours]
-    if plugins and not added and not STAND_INS:
-        sys.exit(f"no operator is declared by {', '.join(each.rpartition(os.pathsep)[2] for each in plugins)}")
-    found = Exports(list(map(_export, OPERATORS.values())), list(STAND_INS), added)
+        needs_cann = isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "torch_npu"
+        sys.exit(users_traceback(error) + (f"\n{_NO_TORCH_NPU}" if needs_cann else ""))
+    found = Exports(list(map(_export, OPERATORS.values())), list(STAND_INS))
     Path(answer).write_text(json.dumps(found), encoding="utf-8")
 
 

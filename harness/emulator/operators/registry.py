@@ -59,6 +59,8 @@ class Operator:
     """Whether its outputs have room for any result, and the caller asks for their shapes afterwards."""
     builds_kernel: bool = False
     """Whether the function takes views in place of tensors, and returns the kernel that it makes of them."""
+    is_from_plugin: bool = False
+    """Whether a user declared it. Its declaration and its function's results are then checked."""
 
     @property
     def is_always_checked(self) -> bool:

@@ -15,11 +15,8 @@ _NAME = re.compile(rb"(acl\w+)GetWorkspaceSize\0")
 LEFT_OUT = frozenset(
     """
     aclnnAddRmsNormQuantV2 aclnnChunkCat aclnnDynamicMxQuantV2 aclnnDynamicMxQuantV3 aclnnDynamicQuantV3
-    aclnnDynamicQuantV4 aclnnFlashAttentionScoreGradV3 aclnnFlashAttentionScoreV3
-    aclnnFlashAttentionUnpaddingScoreGradV4 aclnnFlashAttentionUnpaddingScoreGradV5 aclnnFlashAttentionVarLenScoreV4
-    aclnnFlashAttentionVarLenScoreV5 aclnnKvRmsNormRopeCacheV2 aclnnMatmulAllReduceV3 aclnnMoeFinalizeRoutingV4
-    aclnnRotaryPositionEmbeddingV2 aclnnTransformBiasRescaleQkv
-    aclnnTopkV2
+    aclnnDynamicQuantV4 aclnnKvRmsNormRopeCacheV2 aclnnMatmulAllReduceV3 aclnnMoeFinalizeRoutingV4
+    aclnnRotaryPositionEmbeddingV2 aclnnTopkV2 aclnnTransformBiasRescaleQkv
     """.split()
 )
 """The libraries do not export these at all. torch_npu looks for each, and does without it by ones that are emulated.

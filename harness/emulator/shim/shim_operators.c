@@ -1,4 +1,6 @@
 
+#include <sys/syscall.h>
+
 /* ---- Operators. An executor is an entry for a batch, less its stream and workspace: the line and the call. ---- */
 
 enum { LAUNCHES_PER_BATCH = 64, MAX_RANK = 16, KEPT_CHECKS = 4096 };
@@ -9,13 +11,13 @@ int npu_cts_refuse_legacy_operator(void);
 int npu_cts_launch_legacy_operator(const char *name, uint64_t source, uint64_t target, uint64_t size, uintptr_t stream);
 
 void *aclCreateFloatArray(const float *values, uint64_t count) {
-    struct descriptor *made = new_descriptor(0);
+    struct descriptor *made = tagged('f', new_descriptor(0));
     put(&made->content, values, count * sizeof *values);
     return made;
 }
 
 void *aclCreateScalarList(struct descriptor *const *scalars, uint64_t count) {
-    return aclCreateTensorList(scalars, count);
+    return tagged('C', aclCreateTensorList(scalars, count));
 }
 
 int aclDestroyFloatArray(struct descriptor *array) { return destroy(array); }
@@ -61,7 +63,7 @@ static uint64_t mix_in_type(uint64_t hash, const struct descriptor *tensor) {
     return (hash ^ (head ? 1 + head[0] + (head[1] << 8) : 0)) * 0x100000001B3;
 }
 
-/* `kinds` has a letter for each argument: word, real, string, tensor, list of tensors, or another descriptor.
+/* `kinds` has a letter for each argument: word, real or string, or the one in its descriptor's tag.
  * Asking the server costs more than a small kernel. So unless it must always judge the arguments, it is asked only
  * the first time that an operator gets tensors of some types. */
 static int prepare(const char *name, bool always_checked, const char *kinds, const union argument *given,
@@ -98,6 +100,33 @@ static int prepare_missing(const char *name) {
     int status = npu_cts_check_operator(call, 0);
     destroy(call);
     return must_fail_later(status) ? 0 : status;
+}
+
+/* The kernel reads the new mask before it refuses the operation, and so tells us without a signal. */
+static bool is_readable(const void *pointer) {
+    const uintptr_t word = (uintptr_t)pointer & ~(uintptr_t)7;
+    return word && syscall(SYS_rt_sigprocmask, -1, word, NULL, sizeof word) != 0 && errno != EFAULT;
+}
+
+static char letter_of(const void *pointer) {
+    if ((uintptr_t)pointer % sizeof(uint64_t) || !is_readable(pointer)) return 0;
+    const uint64_t tag = ((const struct descriptor *)pointer)->tag;
+    return tag >> 8 == TAG_OF(0) >> 8 ? (char)tag : 0;
+}
+
+/* A C call carries no types. With a parameter too few or of a wrong kind, we would write over the program's memory. */
+__attribute__((unused)) static int prepare_for_plugin(const char *name, bool always_checked, const char *kinds,
+                                                      const union argument *given, uint64_t *size,
+                                                      struct descriptor **executor) {
+    bool fits = is_readable(size) && !letter_of(size) && is_readable(executor) && !letter_of(executor);
+    for (int at = 0; kinds[at]; at++) {
+        const void *pointer = given[at].pointer;
+        if (kinds[at] == 'r' || !pointer) continue;
+        if (kinds[at] == 'w') fits &= !letter_of(pointer) && pointer != size && pointer != executor;
+        else if (kinds[at] == 's') fits &= is_readable(pointer) && !letter_of(pointer);
+        else fits &= letter_of(pointer) == kinds[at];
+    }
+    return fits ? prepare(name, always_checked, kinds, given, size, executor) : prepare_missing(name);
 }
 
 static void put_launch(struct buffer *request, bool may_block, struct descriptor *executor, const uint64_t place[3]) {

@@ -23,14 +23,23 @@ from ..signatures import SIGNATURES, VALUE_WAIT_CALLS
 
 _C_FILES = ("shim.c", "shim_lines.c", "shim_operators.c")
 _STAND_INS_MODULE = "npu_cts.harness.emulator.operators.stand_ins"
-_LETTERS = {"str": "s", "tensor": "t", "tensors": "l"}
+_LETTERS = {
+    "str": "s",
+    "tensor": "t",
+    "tensors": "l",
+    "scalar": "c",
+    "scalars": "C",
+    "ints": "i",
+    "bools": "b",
+    "floats": "f",
+}
 
 
 def source(config: MachineConfig) -> str:
     absent = () if config.has_value_waits else VALUE_WAIT_CALLS
     sizes = "".join(f"case {code}: return {size}; " for code, (_, size) in ACL_DTYPES.items())
     in_a_library = " || ".join(f'strstr(path, "{each}")' for each in LIBRARY_PATHS)
-    operators, stand_ins, _ = exports(config.plugins)
+    operators, stand_ins = exports(config.plugins)
     missing = sorted(set(callable_operators()) - {each.name for each in operators} - LEFT_OUT)
     return "\n".join(
         [
@@ -63,10 +72,11 @@ def _operator_functions(operator: Export) -> Iterator[str]:
     """There are hundreds of these, so each leaves all that it can to `prepare`, and compiles quickly."""
     name = operator.name
     declarations, letters, values = _operator_arguments(tuple(operator.kinds))
+    prepare = "prepare_for_plugin" if operator.is_from_plugin else "prepare"
     yield (
         f"UNOPTIMISED int {name}GetWorkspaceSize({declarations}uint64_t *size, struct descriptor **executor) {{ "
         f"union argument given[] = {{{values}}}; "
-        f'return prepare("{name}", {int(operator.is_always_checked)}, "{letters}", given, size, executor); }}'
+        f'return {prepare}("{name}", {int(operator.is_always_checked)}, "{letters}", given, size, executor); }}'
     )
     yield _alias(name, "launch")
     if operator.updatable:
@@ -83,7 +93,7 @@ def _operator_arguments(kinds: tuple[str, ...]) -> tuple[str, str, str]:
         elif kind in WORD_TYPES:
             c_type, letter, member = WORD_TYPES[kind], "w", "word"
         else:
-            c_type, letter, member = "const void *", _LETTERS.get(kind, "d"), "pointer"
+            c_type, letter, member = "const void *", _LETTERS[kind], "pointer"
         declarations += f"{c_type} p{position}, "
         letters += letter
         values += f"{{.{member} = p{position}}}, "
@@ -93,6 +103,7 @@ def _operator_arguments(kinds: tuple[str, ...]) -> tuple[str, str, str]:
 def _missing_operator_functions(name: str) -> Iterator[str]:
     """If it were not exported, torch_npu would turn to legacy operators, and the error would name one of those."""
     yield f'UNOPTIMISED int {name}GetWorkspaceSize(void) {{ return prepare_missing("{name}"); }}'
+    yield _alias(f"{name}GetMaxWorkspaceSize", f"{name}GetWorkspaceSize")
     yield _alias(name, "launch")
 
 

@@ -32,6 +32,7 @@ def flash_attention(
     dropout_mask: Tensor | None,
     query_lengths: Sequence[int] | None = None,
     kv_lengths: Sequence[int] | None = None,
+    softmax_layout: str | None = None,
     seed: int = 0,
     offset: int = 0,
     **options: Any,
@@ -57,16 +58,24 @@ def flash_attention(
         parts.append(_attend(q[:, :, rows], k[:, :, columns], v[:, :, columns], dropout_mask, drawn, **options))
         drawn += heads * (rows.stop - rows.start) * (columns.stop - columns.start)
     largest, totals, results = zip(*parts, strict=True)
+    if softmax_layout:
+        return [torch.cat(kind, 2)[0].transpose(0, 1) for kind in (largest, totals, results)]
     # Whatever their shape says, the statistics lie sequence by sequence, and within one head by head.
     statistics = [torch.cat([each.flatten() for each in kind]) for kind in (largest, totals)]
     return *statistics, torch.cat(results, 2)[0].transpose(0, 1)
 
 
 def flash_attention_backward(query: Tensor, key: Tensor, value: Tensor, grad: Tensor, **options: Any) -> Any:
+    """An operator that has a parameter for sinks has a fourth result, their gradient."""
     inputs = [each.detach().float().requires_grad_() for each in (query, key, value)]
+    sinks = []
+    if options.get("sink") is not None:
+        options["sink"] = options["sink"].detach().float().requires_grad_()
+        sinks.append(options["sink"])
     with torch.enable_grad():
         result = flash_attention(*inputs, **options)[-1]
-        return torch.autograd.grad(result, inputs, grad.float().reshape(result.shape))
+        grads = torch.autograd.grad(result, inputs + sinks, grad.float().reshape(result.shape))
+    return (*grads, None) if "sink" in options and not sinks else grads
 
 
 def _as_bnsd(tensor: Tensor, layout: str, heads: int) -> Tensor:
@@ -96,8 +105,12 @@ def _attend(
     pre_tokens: int,
     next_tokens: int,
     sparse_mode: int,
+    sink: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The tensors are in BNSD. Earlier sequences have used `drawn` bits of the dropout mask."""
+    """The tensors are in BNSD. Earlier sequences have used `drawn` bits of the dropout mask.
+
+    A head's sink is the score of one more key, whose value is zero.
+    """
     key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
     scores = (query @ key.mT if pse is None else query @ key.mT + pse) * scale
     if mask is not None:
@@ -108,8 +121,12 @@ def _attend(
         scores = scores.masked_fill(excluded, -torch.inf)
     lowest = torch.finfo(scores.dtype).min
     largest = torch.nn.functional.pad(scores.detach(), (0, 1), value=lowest).amax(-1, keepdim=True)
+    if sink is not None:
+        largest = largest.maximum(sink.detach()[:, None, None])
     weights = (scores - largest).exp()
     total = weights.sum(-1, keepdim=True)
+    if sink is not None:
+        total = total + (sink[:, None, None] - largest).exp()
     if dropout_mask is not None and keep != 1:
         weights = (
             weights * random_numbers.kept_by(dropout_mask, drawn + weights.numel())[drawn:].view(weights.shape) / keep

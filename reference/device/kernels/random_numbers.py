@@ -33,8 +33,8 @@ def random_of_type(self: torch.Tensor, seed: Counter, offset: Counter, ahead: in
     return torch.empty_like(self).random_(generator=_generator(seed, offset + ahead))
 
 
-def exponential(self: torch.Tensor, rate: float, seed: Counter, offset: Counter) -> torch.Tensor:
-    return torch.empty(self.shape).exponential_(rate, generator=_generator(seed, offset))
+def exponential(self: torch.Tensor, rate: float, seed: Counter, offset: Counter, ahead: int = 0) -> torch.Tensor:
+    return torch.empty(self.shape).exponential_(rate, generator=_generator(seed, offset + ahead))
 
 
 def rrelu(
@@ -77,6 +77,12 @@ def scale_kept(self: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Te
 
 def dropout(self: torch.Tensor, chance: float, seed: Counter, offset: Counter, mask: torch.Tensor) -> torch.Tensor:
     return apply_dropout_mask(self, mask.copy_(dropout_mask(chance, seed, offset, like=mask)), chance)
+
+
+def dropout_in_graph(
+    self: torch.Tensor, chance: float, seed: Counter, offset: Counter, ahead: int, mask: torch.Tensor
+) -> torch.Tensor:
+    return dropout(self, chance, seed, offset + ahead, mask)
 
 
 def kept_by(mask: torch.Tensor, count: int) -> torch.Tensor:

@@ -10,8 +10,8 @@ ON_ONE = (
 )
 MORE_ON_ONE = "exp2 log10 frac tan sinc asin acos atan sinh cosh asinh acosh atanh erfc erfinv"
 ON_TWO = "add sub mul div floor_divide remainder pow fmod"
-ON_LISTS = """abs acos asin atan cos cosh erf erfc exp expm1 log log10 log1p log2 neg reciprocal sigmoid sign sin sinh sqrt
-    tan tanh round floor ceil trunc frac"""
+ON_LISTS = """abs acos asin atan cos cosh erf erfc exp expm1 log log10 log1p log2 neg reciprocal sigmoid sign sin
+    sinh sqrt tan tanh round floor ceil trunc frac"""
 ACTIVATIONS = "mish hardsigmoid hardswish celu elu hardtanh"
 RESAMPLINGS = {
     "x[None]": ("nearest", "nearest-exact", "linear"),
@@ -42,17 +42,20 @@ DIFFERENTIATED = [
     F.prelu(x, y[0]); (y - 1).logit(); (y - 1).logit(0.2); x.unfold(1, 3, 2); x.repeat_interleave(i, 0)
     F.avg_pool2d(image(x), 3, 2, 1, True, False); F.avg_pool2d(image(x), 2, divisor_override=3)
     F.max_pool2d(image(x), 3, 2, 1); F.conv2d(image(x), image(y)[..., :2, :2], y[0, :1], 2, 1)
-    F.conv_transpose2d(image(x), image(y).transpose(0, 1), stride=2); F.conv_tbc(x.view(4, 2, 3), y.view(2, 3, 4), y[:, 0], 1)
+    F.conv_transpose2d(image(x), image(y).transpose(0, 1), stride=2)
+    F.conv_tbc(x.view(4, 2, 3), y.view(2, 3, 4), y[:, 0], 1)
     F.unfold(image(x), 2); F.fold(x[None], (3, 4), 2)
     F.grid_sample(image(x), y.view(1, 3, 4, 2) - 1.5, align_corners=False)
     F.grid_sample(volume(x), y.view(1, 2, 2, 2, 3) - 1.5, align_corners=True)
     F.group_norm(x.view(2, 4, 3), 2, y[:, 0], y[:, 1]); F.batch_norm(x, None, None, y[0], y[1], training=True)
     F.batch_norm(x, y[2].detach(), y[3].detach(), y[0], y[1]); F.rms_norm(x, (6,), y[0]); F.layer_norm(x, (6,))
     F.soft_margin_loss(x, n % 2 * 2.0 - 1); F.binary_cross_entropy(y - 1, n / 4); F.kl_div(x, y, reduction='sum')
-    F.binary_cross_entropy_with_logits(x, n / 4, pos_weight=y[0].detach()); F.nll_loss(image(x), n.view(2, 3, 4)[:1] % 2)
+    F.binary_cross_entropy_with_logits(x, n / 4, pos_weight=y[0].detach())
+    F.nll_loss(image(x), n.view(2, 3, 4)[:1] % 2)
     F.ctc_loss(x.view(4, 1, 6).log_softmax(2), i[None, 2:], [4], [2]); attention(x, y, attn_mask=n[:, :4] > 0)
     """.replace("\n", ";").split(";"),
 ]
+WITH_GRADIENTS = "with_gradients(lambda x, y: {}, x, y)"
 ON_BITS = "bitwise_and bitwise_or bitwise_xor"
 COMPARISONS = "eq ne lt le gt ge"
 
@@ -67,7 +70,7 @@ EXPRESSIONS = [
         for name in "add sub mul div pow maximum minimum".split()
         for other in ("[x, y]", "1.5", "[1.5, 2.5]")
     ),
-    *(f"with_gradients(lambda x, y: {each.strip()}, x, y)" for each in DIFFERENTIATED if each.strip()),
+    *(WITH_GRADIENTS.format(each.strip()) for each in DIFFERENTIATED if each.strip()),
     *(f"y.{name}{place}({other})" for name in ON_TWO.split() for place in ("", "_") for other in ("x", "0.7")),
     *(f"n.{name}{place}({other})" for name in ON_BITS.split() for place in ("", "_") for other in ("n.flip(0)", "6")),
     *(
@@ -150,42 +153,64 @@ EXPRESSIONS = [
     x.signbit(); x.angle(); x.logaddexp(y); x.logaddexp2(y); n.gcd(n + 2); x.xlogy(y); torch.xlogy(2, y); 7 % y
     x.clamp(-y / 4, y / 4); n << 2; n << n; n >> n.flip(0); F.threshold(x, 0.1, 3); F.threshold_(x, 0.1, 3)
     torch.isin(2, n); torch.isin(n, 2); torch.add(2, x, alpha=3); torch.complex(x, y); torch.polar(y, x)
-    torch.complex(x, y).abs(); (torch.complex(x, y) * 2j).sum(0); torch.fft.rfft(x); torch.fft.ifft2(torch.complex(x, y))
+    torch.complex(x, y).abs(); (torch.complex(x, y) * 2j).sum(0); torch.fft.rfft(x)
+    torch.fft.ifft2(torch.complex(x, y))
     x.flatten().stft(8, 2, window=y.flatten()[:8], return_complex=True); torch.logspace(0, 1, 4, device=x.device)
-    x.fill_diagonal_(9); F.one_hot(n); F.one_hot(i, 7); torch.range(0, 3, device=x.device); x[0, 0].index_fill(0, i[1], 2)
+    x.fill_diagonal_(9); F.one_hot(n); F.one_hot(i, 7); torch.range(0, 3, device=x.device)
+    x[0, 0].index_fill(0, i[1], 2)
     x.aminmax(); x.aminmax(dim=1); x.cummax(1); x.cummin(0); y.cumprod(1); x.log().nansum(1); x[:, :4].trace()
-    (n > 1).cumsum(1); torch.std_mean(x, 1); torch.var_mean(x); x.histc(4); n.flatten().bincount(); i.bincount(y[:, 0], 6)
+    (n > 1).cumsum(1); torch.std_mean(x, 1); torch.var_mean(x); x.histc(4); n.flatten().bincount()
+    i.bincount(y[:, 0], 6)
     x.kthvalue(2); x.median(); x.median(1); x.log().nanmedian(); y.nanmedian(1); x.topk(2, 0, largest=False)
-    torch.searchsorted(y[0].sort()[0], y); torch.searchsorted(y[0].sort()[0], 1.5, right=True); torch.bucketize(n, i.sort()[0])
+    torch.searchsorted(y[0].sort()[0], y); torch.searchsorted(y[0].sort()[0], 1.5, right=True)
+    torch.bucketize(n, i.sort()[0])
     n.unique(); n.unique(return_inverse=True, return_counts=True); (n % 2).unique(dim=1, return_counts=True)
-    torch._unique(n, return_inverse=True); n.unique_consecutive(return_inverse=True, return_counts=True); torch.where(n > 1)
-    torch.cdist(x, y); torch.cdist(x, y, 1); torch._aminmax(x); torch._aminmax(x, 1); torch.add(torch.tensor(2.0), x, alpha=3)
-    x.take(n); x.repeat_interleave(2); x[:, 0].repeat_interleave(i); torch.repeat_interleave(i); F.channel_shuffle(x[..., None], 2)
+    torch._unique(n, return_inverse=True); n.unique_consecutive(return_inverse=True, return_counts=True)
+    torch.where(n > 1)
+    torch.cdist(x, y); torch.cdist(x, y, 1); torch._aminmax(x); torch._aminmax(x, 1)
+    torch.add(torch.tensor(2.0), x, alpha=3)
+    x.take(n); x.repeat_interleave(2); x[:, 0].repeat_interleave(i); torch.repeat_interleave(i)
+    F.channel_shuffle(x[..., None], 2)
     split_in_many(x); x.index_put_((i[:0],), y[0]); F.embedding(n, x, max_norm=1.0)
     F.embedding_bag(n, x); F.embedding_bag(n, x, mode='max'); F.embedding_bag(n, x, mode='sum', per_sample_weights=y)
     torch.addmv(y[:, 0], x, y[0], beta=2, alpha=3); torch.addbmm(y[:, :4], x[None], y.T[None], alpha=2); F.pdist(x)
-    x[:, :4].inverse(); x[:, :4].slogdet(); x[:, :3].cross(y[:, :3], 1); torch.linalg.cholesky(x @ x.T); torch.linalg.qr(x)
+    x[:, :4].inverse(); x[:, :4].slogdet(); x[:, :3].cross(y[:, :3], 1); torch.linalg.cholesky(x @ x.T)
+    torch.linalg.qr(x)
     torch.linalg.svd(x, full_matrices=False); torch.triangular_solve(x, y[:, :4]); F.multilabel_margin_loss(x, n - 1)
     F.affine_grid(x.view(4, 2, 3), (4, 1, 2, 3), align_corners=False); F.max_unpool2d(x[None, :1, :4], i[None, None], 2)
-    F.max_unpool3d(x[None, None, :1, :4], i[None, None, None], 2); F.rrelu(x); F.rrelu_(x); x.half().log_softmax(1, torch.float)
+    F.max_unpool3d(x[None, None, :1, :4], i[None, None, None], 2); F.rrelu(x); F.rrelu_(x)
+    x.half().log_softmax(1, torch.float)
     torch._foreach_pow(2.0, [x]); torch._foreach_lerp([x], [y], [y / 4]); (torch._foreach_zero_([x]), x)[1]
     torch._foreach_addcmul([x], [x], [y], torch.tensor([2.0]))
     torch._foreach_addcdiv([x], [x], [y], torch.tensor([2.0]))
     fused_adamw(x, y); fused_adamw(x, y, amsgrad=True, maximize=True); unscaled(x, y); unscaled(x, y / n)
+    fused(torch.optim.Adam, x, y); fused(torch.optim.Adam, x, y, weight_decay=0.3, amsgrad=True, maximize=True)
+    fused(torch.optim.SGD, x, y, momentum=0.5, weight_decay=0.3, nesterov=True)
+    recurrent(torch.nn.LSTM, x); recurrent(torch.nn.LSTM, x, batch_first=True); recurrent(torch.nn.GRU, x)
+    recurrent(torch.nn.GRU, x, num_layers=2, bidirectional=True, batch_first=True)
+    torch._add_relu(x, y, alpha=-0.5); torch._add_relu_(x, y); torch._masked_softmax(image(x), image(n) > 2, 3, 2)
+    torch.fake_quantize_per_tensor_affine(x, y[0, 0] / 9, i[0].int(), -4, 7)
+    torch.fake_quantize_per_channel_affine(x, y[:, 0] / 9, i.int(), 0, -4, 7)
     gradients(lambda x, y: F.embedding(n, x).softmax(-1).square().mean() * y, x, y)
     """.replace("\n", ";").split(";"),
 ]
 # torch_npu's own operators, and the same on the CPU.
+DIFFERENTIATED_PAIRS = {
+    "torch.ops.npu.npu_gelu(x, approximate='none')": "F.gelu(x)",
+    "torch.ops.npu.npu_fast_gelu(x)": "x / (1 + (-1.702 * x).exp())",
+    "torch.ops.npu.npu_rms_norm(x, y[0], 1e-3)[0]": "F.rms_norm(x, (6,), y[0], 1e-3)",
+}
 PAIRS = {
+    **{WITH_GRADIENTS.format(ours): WITH_GRADIENTS.format(theirs) for ours, theirs in DIFFERENTIATED_PAIRS.items()},
+    "(torch.npu._sleep(1), x)[1]": "x",
     "torch.ops.npu.npu_dtype_cast(x, torch.half)": "x.half()",
     "torch.ops.npu.npu_gelu(x, approximate='none')": "F.gelu(x)",
     "torch.ops.npu.npu_rms_norm(x, y[0], 1e-3)[0]": "F.rms_norm(x, (6,), y[0], 1e-3)",
     "n.int().histc(4, 0, 3).float()": "n.float().histc(4, 0, 3)",
-    "with_gradients(lambda x, y: torch.ops.npu.npu_gelu(x, approximate='none'), x, y)": "with_gradients(lambda x, y: F.gelu(x), x, y)",
-    "with_gradients(lambda x, y: torch.ops.npu.npu_fast_gelu(x), x, y)": "with_gradients(lambda x, y: x / (1 + (-1.702 * x).exp()), x, y)",
-    "with_gradients(lambda x, y: torch.ops.npu.npu_rms_norm(x, y[0], 1e-3)[0], x, y)": "with_gradients(lambda x, y: F.rms_norm(x, (6,), y[0], 1e-3), x, y)",
     "torch.ops.npu._npu_index_add(x, i, y, alpha=2)": "x.index_add(0, i, y, alpha=2)",
-    "torch.ops.aten._conv_depthwise2d(image(x), y[:2, :4].reshape(2, 1, 2, 2), [2, 2], None, [1, 1], [0, 0], [1, 1])": "F.conv2d(image(x), y[:2, :4].reshape(2, 1, 2, 2), groups=2)",
+    "torch.ops.aten._conv_depthwise2d(image(x), y.view(2, 1, 3, 4), [3, 4], None, [1, 1], [1, 1], [1, 1])": (
+        "F.conv2d(image(x), y.view(2, 1, 3, 4), padding=1, groups=2)"
+    ),
 }
 # Each with its mean and deviation.
 RANDOM = {
@@ -209,6 +234,7 @@ RANDOM = {
     "replayed(lambda: torch.empty(5000, dtype=torch.uint8, device='npu').random_()) / 255": (0.5, 12**-0.5),
     "replayed(lambda: torch.ones(2, device='npu').multinomial(5000, True))": (0.5, 0.5),
     "(torch.ops.npu.npu_dropout_gen_mask([40000], 0.25, dtype=torch.float, device='npu') % 2).float()": (0.75, 0.433),
+    "replayed(lambda: torch.empty(5000, device='npu').exponential_(2))": (0.5, 0.5),
     "replayed(lambda: torch.randn(5000, device='npu'))": (0, 1),
     "replayed(lambda: torch.rand(5000, device='npu'))": (0.5, 12**-0.5),
     "replayed(lambda: F.dropout(torch.ones(5000, device='npu'), 0.2))": (1, 0.5),
@@ -253,6 +279,22 @@ def fused_adamw(x, y, **options):
         settings = {"lr": 0.1, "beta1": 0.8, "beta2": 0.5, "weight_decay": 0.3, "eps": 1e-3}
         torch._fused_adamw_(*arguments, **settings, **{"amsgrad": False, "maximize": False} | options)
     return x, states
+
+
+def fused(optimiser, x, y, **settings):
+    steps = optimiser([x], lr=0.1, fused=True, **settings)
+    for step in (1.0, 2.0):
+        x.grad = y - step
+        steps.step()
+    return x
+
+
+def recurrent(kind, x, **settings):
+    torch.manual_seed(0)
+    layer = kind(3, 5, **settings).to(x.device)
+    results = torch.utils._pytree.tree_leaves(layer(x.requires_grad_().view(4, 2, 3)))
+    loss = sum(each.sin().sum() for each in results)
+    return results, torch.autograd.grad(loss, [x, *layer.parameters()])
 
 
 def unscaled(x, y):

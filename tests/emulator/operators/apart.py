@@ -98,6 +98,8 @@ def types_that_a_card_refuses_are_refused():
     refused(
         lambda: torch.ops.npu.npu_gelu(torch.ones(2).to(torch.float8_e5m2).npu()), "910B does not compute in float8"
     )
+    mask = torch.ones(2, 2, dtype=torch.bool).npu()
+    refused(lambda: torch.ops.aten.native_dropout_backward(doubles.float(), mask, 2.0), "161002", "bits in uint8")
     assert (doubles + doubles).tolist() == [[2, 2], [2, 2]]
 
 
@@ -124,8 +126,9 @@ def attention_writes_over_its_workspace():
     assert workspace.cpu().view(torch.uint8).eq(0xFF).all()
 
 
-@apart(TORCH_NPU_USE_COMPATIBLE_IMPL="1")
+@apart()
 def torch_npus_compatible_forms_match_the_cpu():
+    torch.npu.use_compatible_impl(True)
     x, functional = torch.randn(1, 2, 4, 6), torch.nn.functional
     for function in (functional.gelu, lambda each: functional.layer_norm(each, [6])):
         torch.testing.assert_close(function(x.npu()).cpu(), function(x))

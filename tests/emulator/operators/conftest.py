@@ -15,16 +15,19 @@ from npu_cts.harness.emulator.service import Emulator
 from npu_cts.reference.device.config import MachineConfig
 
 HERE = Path(__file__).parent
-MARKER = "aclnnSleep"
 
 
 @dataclass
 class Run:
     errors: dict
     """The traceback of each case, or None."""
-    launched: dict
-    """The names of the tasks that ran during each case, but for those that ran apart."""
+    launched: set
+    """The names of the tasks that ran."""
     findings: list
+
+    def check(self, case):
+        if self.errors[case]:
+            pytest.fail(self.errors[case], pytrace=False)
 
 
 @pytest.fixture(scope="session")
@@ -38,20 +41,10 @@ def run_cases(new_project):
             command = [sys.executable, HERE / "run_cases.py", "results.json", *modules]
             subprocess.run(command, env=environment, cwd=project.folder, check=True, timeout=550)
             findings, events = emulator.take_findings(address), json.loads(emulator.trace(address))["traceEvents"]
-        apart, in_turn = json.loads((project.folder / "results.json").read_text())
-        launched = [set()]
-        for event in sorted((each for each in events if each["ph"] == "X"), key=lambda each: each["ts"]):
-            if event["name"] == MARKER:
-                launched.append(set())
-            launched[-1].add(event["name"])
-        return Run(apart | in_turn, dict(zip(in_turn, launched[1:], strict=False)), findings)
+        errors = json.loads((project.folder / "results.json").read_text())
+        return Run(errors, {each["name"] for each in events}, findings)
 
     return run
-
-
-@pytest.fixture(scope="session")
-def shared_run(run_cases):
-    return run_cases("apart", "against_the_cpu", "serving")
 
 
 def pytest_generate_tests(metafunc):

@@ -112,6 +112,4 @@ def compare(program, *arguments, tolerance=2e-3):
 CASES = {
     **{each.__name__: functools.partial(compare, each) for each in (trainer, grad_scaler, resnet_step)},
     **{f"generate-{kind}": functools.partial(compare, generate, kind) for kind in EXPERTS},
-    # It asks for the exact gelu, and gets CANN's tanh form.
-    "whisper": functools.partial(compare, whisper, tolerance=1e-2),
 }

@@ -44,9 +44,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     cases = {name: case for module in sys.argv[2:] for name, case in importlib.import_module(module).CASES.items()}
     # These come first, since a process cannot fork once it has used the device.
-    apart = {name: error_apart(case) for name, case in cases.items() if hasattr(case, "environment")}
-    in_turn = {}
-    for name in (each for each in cases if each not in apart):
-        torch.npu._sleep(1)  # It tells the timeline where a case begins.
-        in_turn[name] = error_of(cases[name])
-    Path(sys.argv[1]).write_text(json.dumps([apart, in_turn]))
+    errors = {name: error_apart(case) for name, case in cases.items() if hasattr(case, "environment")}
+    errors |= {name: error_of(case) for name, case in cases.items() if name not in errors}
+    Path(sys.argv[1]).write_text(json.dumps(errors))

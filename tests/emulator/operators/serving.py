@@ -36,6 +36,13 @@ def same(actual, expected, tolerance=4e-3):
     torch.testing.assert_close(actual.cpu().double(), expected.double(), atol=tolerance, rtol=tolerance)
 
 
+def same_gradients(actual, my_inputs, expected, their_inputs):
+    actual.square().sum().backward()
+    expected.square().sum().backward()
+    for got, wanted in zip(my_inputs, their_inputs, strict=True):
+        same(got.grad, wanted.grad)
+
+
 def halves(*shape):
     return torch.randn(shape).half()
 
@@ -107,6 +114,42 @@ def norms():
     scale, zero = torch.full([32], 0.05), torch.full([32], 3, dtype=torch.int32)
     quantised = on_device(npu.npu_add_rms_norm_quant, x, other, weight, scale, zero, epsilon=1e-3)[0]
     assert (quantised.cpu() - (expected / 0.05 + 3).clamp(-128, 127)).abs().max() < 0.6
+
+
+@case()
+def add_layer_norm():
+    x, other, weight, bias = theirs = [each.requires_grad_() for each in (*torch.randn(2, 3, 8), *torch.randn(2, 8))]
+    mine = [each.detach().npu().requires_grad_() for each in theirs]
+    result, _, _, total = npu.npu_add_layer_norm(*mine, 1e-3, True)
+    same(actual := result * total, expected := F.layer_norm(x + other, [8], weight, bias, 1e-3) * (x + other))
+    same_gradients(actual, mine, expected, theirs)
+
+
+@case(("sums",), ("moments",))
+def batch_norm_in_the_steps_of_two_ranks(gathered):
+    x, weight, bias = theirs = [each.requires_grad_() for each in (torch.randn(5, 3, 4), *torch.randn(2, 3))]
+    running, grad = [torch.zeros(3), torch.ones(3)], torch.randn(5, 3, 4)
+    my_running, my_weight, my_bias = [each.npu() for each in running], weight.detach().npu(), bias.detach().npu()
+    expected = F.batch_norm(x, *running, weight, bias, True, 0.25, 1e-3)
+    expected.backward(grad)
+
+    parts, grads, counts = x.detach().npu().split([2, 3]), grad.npu().split([2, 3]), torch.tensor([8.0, 12]).npu()
+    first_step, second_step = {
+        "sums": (npu.batch_norm_reduce, npu.batch_norm_gather_stats_update),
+        "moments": (torch.batch_norm_stats, torch.batch_norm_gather_stats_with_counts),
+    }[gathered]
+    of_ranks = map(torch.stack, zip(*(first_step(each, 1e-3) for each in parts), strict=True))
+    moments = second_step(parts[0], *of_ranks, *my_running, 0.25, 1e-3, counts)
+    same(torch.stack(my_running), torch.stack(running))
+    same(torch.batch_norm_elemt(parts[1], my_weight, my_bias, *moments, 1e-3), expected[2:])
+    reduced = [
+        torch.batch_norm_backward_reduce(*each, *moments, my_weight, True, True, True)
+        for each in zip(grads, parts, strict=True)
+    ]
+    *sums, weight_grad, bias_grad = map(sum, zip(*reduced, strict=True))
+    input_grad = torch.batch_norm_backward_elemt(grads[1], parts[1], *moments, my_weight, *sums, counts)
+    for got, wanted in zip((input_grad, weight_grad, bias_grad), theirs, strict=True):
+        same(got, wanted.grad[-len(got) :])
 
 
 @case(("half",), ("interleave",))
@@ -276,10 +319,33 @@ def fusion_attention(layout):
     lengths = {"actual_seq_qlen": ends, "actual_seq_kvlen": ends} if layout == "TND" else {}
     settings = {"atten_mask": causal_mask(), "sparse_mode": 3, "scale": 0.3, **lengths}
     same(actual := on_device(npu.npu_fusion_attention, *shaped, 4, layout, **settings)[0].view(6, 4, 16), expected)
-    actual.square().sum().backward()
-    expected.square().sum().backward()
-    for got, wanted in zip(mine, theirs, strict=True):
-        same(got.grad, wanted.grad)
+    same_gradients(actual, mine, expected, theirs)
+
+
+@case(("TND",), ("BSND",))
+def fusion_attention_with_sinks(layout):
+    theirs = [each.requires_grad_() for each in (*torch.randn(3, 6, 2, 16), torch.randn(2))]
+    *inputs, sink = mine = [each.detach().npu().requires_grad_() for each in theirs]
+    plain, lse = attended(*theirs[:3], 0.3)
+    expected = plain * (lse.exp() / (lse.exp() + theirs[3].exp()))[..., None]
+    lengths = {"actual_seq_qlen": [6], "actual_seq_kvlen": [6]} if layout == "TND" else {}
+    shaped = inputs if layout == "TND" else [each[None] for each in inputs]
+    same(
+        actual := npu.npu_fusion_attention(*shaped, 2, layout, scale=0.3, sink=sink, **lengths)[0].view(6, 2, 16),
+        expected,
+    )
+    same_gradients(actual, mine, expected, theirs)
+
+
+@case()
+def fusion_attention_with_statistics_in_tnd():
+    theirs = [each.requires_grad_() for each in torch.randn(3, 6, 2, 16)]
+    mine = [each.detach().npu().requires_grad_() for each in theirs]
+    settings = {"actual_seq_qlen": [6], "actual_seq_kvlen": [6], "softmax_layout": "TND", "scale": 0.3}
+    actual, largest, total, *_ = npu.npu_fusion_attention(*mine, 2, "TND", **settings)
+    expected, lse = attended(*theirs, 0.3)
+    same((largest + total.log())[..., 0], lse)
+    same_gradients(actual, mine, expected, theirs)
 
 
 @case()
@@ -377,6 +443,29 @@ def quant_matmul_in_int4():
     same(actual, from_int4(x).double() @ from_int4(weight).double() / 4, 0)
 
 
+@case((0, 0), (32, 1))
+def weight_quant_matmul(group_size, inner_precise):
+    x, weight, bias = halves(3, 64) / 8, bytes_of(64, 16), halves(16)
+    scale, offset = halves(2, 2 if group_size else 1, 16) / 8
+    settings = {"bias": bias, "antiquant_group_size": group_size, "inner_precise": inner_precise}
+    actual = on_device(npu.npu_weight_quant_batchmatmul, x, weight, scale, offset, **settings)
+    plain = (weight.double().view(len(scale), -1, 16) + offset[:, None]) * scale[:, None]
+    same(actual, x.double() @ plain.view(64, 16) + bias)
+    same(on_device(npu.npu_anti_quant, weight, scale[0].float(), offset=offset[0].float())[:32], plain[0, :32])
+
+
+@case((True,), (False,))
+def dequant_swiglu_quant(activate_left):
+    x, scale, token_scale, smoothing = bytes_of(5, 32).int(), torch.rand(3, 32) / 9, torch.rand(5), torch.rand(3, 16)
+    a, b = (x * scale[[0, 0, 2, 2, 2]] * token_scale[:, None]).chunk(2, 1)
+    expected = (F.silu(a) * b if activate_left else F.silu(b) * a) * smoothing[[0, 0, 2, 2, 2]]
+    settings = {"weight_scale": scale, "activation_scale": token_scale, "quant_scale": smoothing, "quant_mode": 1}
+    settings |= {"group_index": torch.tensor([2, 0, 3]), "activate_left": activate_left}
+    rows, scales = on_device(npu.npu_dequant_swiglu_quant, x, **settings)
+    same(scales, expected.abs().amax(1) / 127, 1e-5)
+    assert (rows.cpu() - expected / scales.cpu()[:, None]).abs().max() < 0.51
+
+
 # Mixtures of experts
 
 CHOSEN = torch.tensor([[2, 0], [3, 2], [0, 1]], dtype=torch.int32)
@@ -412,6 +501,19 @@ def init_routing():
 
 
 @case()
+def routing_by_numbered_copies_and_back():
+    x, skip, bias, weights = torch.randn(3, 16), torch.randn(3, 16), torch.randn(4, 16), torch.rand(3, 2)
+    copies = torch.tensor([[0, 3], [1, 4], [2, 5]]).int()
+    rows, places, experts = on_device(npu.npu_moe_init_routing, x, copies, CHOSEN, 3)
+    same(rows, x[[each // 2 for each in BY_EXPERT]], 0)
+    assert npu.npu_moe_compute_expert_tokens(experts, 4).tolist() == [2, 3, 5, 6]
+    expected = skip + ((x[:, None] * CHOSEN[..., None] + bias[CHOSEN]) * weights[..., None]).sum(1)
+    for mode, its_places in ((0, places), (2, torch.tensor(PLACES).int())):
+        arguments = rows * experts[:, None], skip, None, bias, weights, its_places, CHOSEN, mode
+        same(on_device(npu.npu_moe_finalize_routing, *arguments), expected)
+
+
+@case()
 def permute_and_unpermute():
     theirs = [torch.randn(3, 16, requires_grad=True), torch.rand(3, 2, requires_grad=True)]
     x, weights = mine = [each.detach().npu().requires_grad_() for each in theirs]
@@ -421,10 +523,7 @@ def permute_and_unpermute():
     factors = torch.arange(6.0)[:, None]
     actual = npu.npu_moe_token_unpermute(rows * factors.npu(), places, weights)
     same(actual, expected := theirs[0] * (theirs[1] * torch.tensor(PLACES).view(3, 2)).sum(1, keepdim=True))
-    actual.square().sum().backward()
-    expected.square().sum().backward()
-    for got, wanted in zip(mine, theirs, strict=True):
-        same(got.grad, wanted.grad)
+    same_gradients(actual, mine, expected, theirs)
 
 
 def by_expert(x, weights):

@@ -3,6 +3,7 @@
 from . import (
     activations,
     attention,
+    batch_statistics,
     caches,
     comparisons,
     convolution,
@@ -18,6 +19,7 @@ from . import (
     pooling,
     quantisation,
     random,
+    recurrent,
     reductions,
     resampling,
     rotary,
@@ -27,6 +29,7 @@ from . import (
 __all__ = [
     "activations",
     "attention",
+    "batch_statistics",
     "caches",
     "comparisons",
     "convolution",
@@ -42,6 +45,7 @@ __all__ = [
     "pooling",
     "quantisation",
     "random",
+    "recurrent",
     "reductions",
     "resampling",
     "rotary",

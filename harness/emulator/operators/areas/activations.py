@@ -120,3 +120,8 @@ def clipped_swiglu(
     if group_sizes is not None:
         result[int(group_sizes.sum()) :] = undefined((), result.dtype)
     return result
+
+
+@operator("aclnnAddRelu aclnnInplaceAddRelu", "tensor self, tensor other, scalar alpha, out tensor out")
+def add_relu(self: Tensor, other: Tensor, alpha: float) -> Tensor:
+    return self.add(other, alpha=alpha).relu()

@@ -89,9 +89,9 @@ def _training_rules(given: SimpleNamespace) -> None:
     check_options(given.layout, given.sparse_mode)
 
 
-def _training(name: str, parameters: str, function: str) -> None:
+def _training(name: str, parameters: str, function: str, **traits: Any) -> None:
     function = f"npu_cts.reference.device.kernels.flash_attention:{function}"
-    declare(name, parameters, function, rules=_training_rules, workspace=_workspace)
+    declare(name, parameters, function, rules=_training_rules, workspace=_workspace, **traits)
 
 
 _INPUTS = "tensor query, tensor key, tensor value"
@@ -109,9 +109,9 @@ _training("aclnnFlashAttentionScore", f"{_INPUTS}, {_MASKS}, ints prefix == None
 _training("aclnnFlashAttentionVarLenScore", f"{_INPUTS}, {_MASKS}, {_LENGTHS}, {_MODES}, {_RESULTS}", _FORWARD)
 _training(
     "aclnnFlashAttentionScoreV4",
-    f"""{_INPUTS}, {_MASKS}, {_unused("tensor", "query_rope key_rope query_scale key_scale value_scale sink")},
-    {_LENGTHS}, {_STARTS}, {_MODES}, i64 _out_dtype, i64 _pse_type, str _softmax_layout, i64 seed, i64 offset,
-    {_RESULTS}""",
+    f"""{_INPUTS}, {_MASKS}, {_unused("tensor", "query_rope key_rope query_scale key_scale value_scale")},
+    tensor sink, {_LENGTHS}, {_STARTS}, {_MODES}, i64 _out_dtype, i64 _pse_type, str softmax_layout, i64 seed,
+    i64 offset, {_RESULTS}""",
     _FORWARD,
 )
 _training(
@@ -126,10 +126,46 @@ _training(
 )
 _training(
     "aclnnFlashAttentionScoreGradV4",
-    f"""{_INPUTS}, tensor grad, {_MASKS}, {_SAVED},
-    {_unused("tensor", "sink query_rope key_rope query_scale key_scale value_scale grad_scale out_scale")},
+    f"""{_INPUTS}, tensor grad, {_MASKS}, {_SAVED}, tensor sink,
+    {_unused("tensor", "query_rope key_rope query_scale key_scale value_scale grad_scale out_scale")},
     {_LENGTHS}, {_STARTS}, f64 scale, f64 keep, i64 pre_tokens, i64 next_tokens, i64 heads, str layout,
     str _softmax_layout, i64 _inner_precise, i64 sparse_mode, i64 _pse_type, i64 seed, i64 offset, i64 _out_dtype,
-    {_GRADIENTS}, tensor _query_rope_grad, tensor _key_rope_grad, tensor _pse_grad, tensor _sink_grad""",
+    {_GRADIENTS}, tensor _query_rope_grad, tensor _key_rope_grad, tensor _pse_grad, out tensor sink_grad""",
     _BACKWARD,
+)
+
+# These take sinks, or give their statistics in TND. A capture updates the lengths of the last two.
+_WITH_ROPE = "tensor query, tensor query_rope == None, tensor key, tensor key_rope == None, tensor value"
+_WITH_SINK = f"tensor sink, ints prefix == None, {_STARTS}, {_MODES}, i64 _pse_type"
+_WITH_SINK_AND_LENGTHS = f"tensor sink, {_LENGTHS}, {_STARTS}, {_MODES}, i64 _pse_type, str softmax_layout"
+_training("aclnnFlashAttentionScoreV3", f"{_INPUTS}, {_MASKS}, {_WITH_SINK}, {_RESULTS}", _FORWARD)
+_training(
+    "aclnnFlashAttentionScoreGradV3",
+    f"{_INPUTS}, tensor grad, {_MASKS}, {_SAVED}, {_WITH_SINK}, {_GRADIENTS}, tensor _pse_grad, out tensor sink_grad",
+    _BACKWARD,
+)
+_training(
+    "aclnnFlashAttentionVarLenScoreV4",
+    f"{_INPUTS}, {_MASKS}, {_LENGTHS}, {_MODES}, str softmax_layout, {_RESULTS}",
+    _FORWARD,
+)
+_training(
+    "aclnnFlashAttentionUnpaddingScoreGradV4",
+    f"""{_INPUTS}, tensor grad, {_MASKS}, {_SAVED}, {_LENGTHS}, {_MODES}, {_GRADIENTS}, tensor _pse_grad,
+    str _softmax_layout""",
+    _BACKWARD,
+)
+_training(
+    "aclnnFlashAttentionVarLenScoreV5",
+    f"{_WITH_ROPE}, {_MASKS}, {_WITH_SINK_AND_LENGTHS}, {_RESULTS}",
+    _FORWARD,
+    updatable=True,
+)
+_training(
+    "aclnnFlashAttentionUnpaddingScoreGradV5",
+    f"""{_WITH_ROPE}, tensor grad, {_MASKS}, {_SAVED}, {_WITH_SINK_AND_LENGTHS}, out tensor query_grad,
+    tensor _query_rope_grad, out tensor key_grad, tensor _key_rope_grad, out tensor value_grad, tensor _pse_grad,
+    out tensor sink_grad""",
+    _BACKWARD,
+    updatable=True,
 )

@@ -8,7 +8,19 @@ from npu_cts.reference.device.errors import Code, require
 from ....support.lazy import torch
 from ..registry import declare, operator
 
-__all__ = ["Ints", "Tensor", "declare", "emulated", "gradients", "operator", "torch", "undefined", "valid", "wide"]
+__all__ = [
+    "Ints",
+    "Tensor",
+    "declare",
+    "emulated",
+    "filled",
+    "gradients",
+    "operator",
+    "torch",
+    "undefined",
+    "valid",
+    "wide",
+]
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,6 +48,11 @@ def wide(tensor: Any) -> Any:
 def undefined(shape: Sequence[int], dtype: Any) -> Tensor:
     """Return what we put where a card leaves its output unwritten: NaN, or -1 in integers."""
     return torch.full(tuple(shape), torch.nan if dtype.is_floating_point else -1).to(dtype)
+
+
+def filled(rows: Tensor, count: int) -> Tensor:
+    """Return `count` rows, of which those past the given ones are undefined."""
+    return torch.cat([rows[:count], undefined([max(count - len(rows), 0), *rows.shape[1:]], rows.dtype)])
 
 
 def gradients(forward: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> tuple[Tensor, ...]:

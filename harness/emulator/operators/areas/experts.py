@@ -6,12 +6,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from .activations import swiglu
-from .common import Ints, Tensor, emulated, gradients, operator, torch, undefined, valid, wide
+from .common import Ints, Tensor, emulated, filled, gradients, operator, torch, undefined, valid, wide
 from .quantisation import as_numbers, dequantised, quantised, quantised_by_row
 
 _TOTALS, _COUNTS, _PAIRS = range(3)
 _UNGROUPED, _BY_ROWS, _BY_DEPTH = -1, 0, 2
 _UNQUANTISED, _DYNAMIC = -1, 1
+_BY_COPY, _BY_TOKEN = 0, 2
 
 
 def _largest(scores: Tensor, count: int) -> Tensor:
@@ -35,7 +36,8 @@ def softmax_gate(logits: Tensor, finished: Any, count: int) -> tuple[Tensor, ...
 @operator(
     "aclnnMoeGatingTopK",
     """tensor logits, tensor bias, i64 count, i64 kept_groups, i64 groups, i64 by_two_best, i64 renorm == 0,
-    i64 by_sigmoid, bool _gives_scores, f64 factor, f64 eps, out tensor weights, out tensor experts, out tensor scores""",
+    i64 by_sigmoid, bool _gives_scores, f64 factor, f64 eps,
+    out tensor weights, out tensor experts, out tensor scores""",
 )
 def grouped_gate(
     logits: Tensor,
@@ -105,11 +107,40 @@ def route(
         tallies[: int(counts.count_nonzero())] = torch.stack([torch.arange(first, end), counts], 1)[counts > 0]
     else:
         tallies = counts if tally == _COUNTS else counts.cumsum(0)
-    return _filled(rows, len(like)), places, tallies if gives_tally else torch.tensor(-1), _filled(scales, len(like))
+    return filled(rows, len(like)), places, tallies if gives_tally else torch.tensor(-1), filled(scales, len(like))
 
 
-def _filled(rows: Tensor, count: int) -> Tensor:
-    return torch.cat([rows[:count], undefined([max(count - len(rows), 0), *rows.shape[1:]], rows.dtype)])
+@operator(
+    "aclnnMoeInitRouting",
+    """tensor tokens, tensor copies, tensor experts, i64 _active,
+    out tensor rows, out tensor places, out tensor sorted_experts""",
+)
+def route_numbered(tokens: Tensor, copies: Tensor, experts: Tensor, like: Tensor) -> tuple[Tensor, ...]:
+    """The caller numbers the copies of the tokens, and a number modulo the count of tokens gives its token."""
+    sorted_experts, order = experts.flatten().sort(stable=True)
+    sources = copies.flatten()[order].long()
+    return tokens[sources[: len(like)] % len(tokens)], sources.argsort(), sorted_experts
+
+
+@operator("aclnnMoeComputeExpertTokens", "tensor sorted_experts, i64 expert_count, out tensor out")
+def expert_ends(sorted_experts: Tensor, expert_count: int) -> Tensor:
+    return torch.searchsorted(sorted_experts.long(), torch.arange(expert_count), right=True)
+
+
+@operator(
+    "aclnnMoeFinalizeRoutingV2",
+    """tensor rows, tensor places, tensor skip1, tensor skip2, tensor bias, tensor weights, tensor experts, i64 mode,
+    out tensor out""",
+    rules=lambda given: emulated(given.mode in (_BY_COPY, _BY_TOKEN), f"drop_pad_mode {given.mode}"),
+)
+def combine(
+    rows: Tensor, places: Tensor, skip1: Any, skip2: Any, bias: Any, weights: Any, experts: Any, mode: int, like: Tensor
+) -> Any:
+    places = places.reshape(len(like), -1) if mode == _BY_TOKEN else places.reshape(-1, len(like)).T
+    valid(((places >= 0) & (places < len(rows))).all(), f"the places are not all in 0..{len(rows) - 1}")
+    copies = wide(rows)[places.long()] + (0 if bias is None else bias[experts.long()])
+    total = (copies if weights is None else copies * weights[..., None]).sum(1)
+    return sum((each for each in (skip1, skip2) if each is not None), total)
 
 
 @operator(
@@ -212,7 +243,7 @@ def grouped_matmul(
         if weight_scale is not None:
             weight = (as_numbers(weight).float() + (0 if weight_offset is None else weight_offset)) * weight_scale
         products.append(wide(part) @ wide(weight) + (0 if bias is None else bias))
-    return [_filled(torch.cat(products), len(like))] if split in (2, 3) else products
+    return [filled(torch.cat(products), len(like))] if split in (2, 3) else products
 
 
 def _fused_rules(given: SimpleNamespace) -> None:
@@ -248,4 +279,4 @@ def grouped_matmul_swiglu_quant(
         )
         for group, rows in enumerate(_groups(group_list, list_kind, len(self)))
     ]
-    return [_filled(each, len(self)) for each in quantised_by_row(swiglu(torch.cat(products), -1), torch.int8)]
+    return [filled(each, len(self)) for each in quantised_by_row(swiglu(torch.cat(products), -1), torch.int8)]

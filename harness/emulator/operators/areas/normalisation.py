@@ -7,6 +7,7 @@ from .common import Ints, Tensor, gradients, operator, torch, wide
 _WITH_MOMENTS = "out tensor out, out tensor mean, out tensor rstd"
 _GRADIENTS = "bools wanted, out tensor input_grad, out tensor weight_grad, out tensor bias_grad"
 _GROUPS = "i64 batch, i64 channels, i64 area, i64 groups"
+_MASKED_SCORE = -10_000
 
 
 def _widened(arguments: tuple[Any, ...]) -> list[Any]:
@@ -119,3 +120,31 @@ def rms_norm_backward(grad: Tensor, self: Tensor, rstd: Tensor, weight: Tensor) 
     normalised = wide(self) * scale
     inner, weight_grad = gradients(torch.mul, [normalised, weight], grad)
     return scale * (inner - normalised * (inner * normalised).mean(_last_dims(weight), keepdim=True)), weight_grad
+
+
+@operator(
+    "aclnnAddLayerNorm",
+    f"""tensor self, tensor other, tensor weight, tensor bias, tensor addend == None, f64 eps, bool _gives_sum,
+    {_WITH_MOMENTS}, out tensor sum""",
+)
+def add_layer_norm(self: Tensor, other: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, ...]:
+    total = wide(self) + other
+    return *layer_norm(total, weight.shape, weight, bias, eps), total
+
+
+@operator(
+    "aclnnAddLayerNormGrad",
+    """tensor grad, tensor first, tensor second, tensor rstd, tensor mean, tensor weight, tensor sum_grad,
+    out tensor input_grad, out tensor weight_grad, out tensor bias_grad""",
+)
+def add_layer_norm_backward(
+    grad: Tensor, self: Tensor, other: Tensor, rstd: Tensor, mean: Tensor, weight: Tensor, sum_grad: Any
+) -> tuple[Tensor, ...]:
+    arguments = grad, wide(self) + other, weight.shape, mean, rstd, weight, weight, [True] * 3
+    input_grad, *others = layer_norm_backward(*arguments)
+    return input_grad if sum_grad is None else input_grad + sum_grad, *others
+
+
+@operator("aclnnScaledMaskedSoftmax", "tensor self, tensor mask, f64 scale, bool fixed_triu == False, out tensor out")
+def masked_softmax(self: Tensor, mask: Tensor, scale: float) -> Any:
+    return (wide(self) * scale).masked_fill(mask, _MASKED_SCORE).softmax(-1)

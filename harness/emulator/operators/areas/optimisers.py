@@ -51,3 +51,24 @@ def update_scale(scale: Tensor, good_steps: Tensor, found_inf: Tensor, *settings
     scale, good_steps = scale.to(torch.float32, copy=True), good_steps.clone()
     torch.ops.aten._amp_update_scale_(scale, good_steps, found_inf.float(), *settings)
     return scale, good_steps
+
+
+@operator(
+    "aclnnFusedSgd",
+    """inout tensors weights, inout tensors grads, inout tensors momenta, *, tensor grad_scale, f32 weight_decay,
+    f32 momentum, f32 lr, f32 dampening, bool nesterov, bool maximize, bool is_first_step""",
+)
+def sgd(weights: Sequence[Tensor], grads: Sequence[Tensor], momenta: Sequence[Tensor], **settings: Any) -> None:
+    torch.ops.aten._fused_sgd_(weights, grads, momenta or [], **settings)
+
+
+@operator(
+    "aclnnFusedAdam",
+    """inout tensors weights, inout tensors grads, inout tensors means, inout tensors squares,
+    inout tensors largest_squares, tensors steps_taken, *, tensor grad_scale, tensor found_inf, f64 lr, f64 beta1,
+    f64 beta2, f64 weight_decay, f64 eps, bool amsgrad, bool maximize""",
+)
+def adam(*lists: Sequence[Tensor], **settings: Any) -> None:
+    *states, largest_squares, steps_taken = lists
+    steps = [each.float() + 1 for each in steps_taken]
+    torch.ops.aten._fused_adam_(*states, largest_squares if settings["amsgrad"] else [], steps, **settings)

@@ -6,7 +6,8 @@ Integers of four bits come two to a byte, with the first in the low bits, and of
 from types import SimpleNamespace
 from typing import Any
 
-from .common import Tensor, emulated, operator, torch, valid, wide
+from .activations import swiglu
+from .common import Tensor, emulated, filled, operator, torch, valid, wide
 from .normalisation import add_rms_norm
 
 _INT4_RANGE = (-8, 7)
@@ -28,7 +29,7 @@ def _range_of(dtype: Any, is_int4: bool) -> tuple[float, float]:
     return limits.min, limits.max
 
 
-def _packed(nibbles: Tensor, dtype: Any) -> Tensor:
+def _packed(nibbles: Tensor, dtype: Any) -> Any:
     low, high = (nibbles.long() & 0xF).unflatten(-1, (-1, 2)).unbind(-1)
     return (low | high << 4).to(torch.uint8).contiguous().view(dtype)
 
@@ -138,7 +139,7 @@ def add_rms_norm_quant(
 
 
 @operator("aclnnTransQuantParamV3", "tensor scale, tensor offset, i64 round_mode == 0, out tensor out")
-def scale_for_hardware(scale: Tensor, offset: Any) -> Tensor:
+def scale_for_hardware(scale: Tensor, offset: Any) -> Any:
     packed = scale.float().contiguous().view(torch.int32).long() & _SCALE_BITS | _MARKER
     if offset is None:
         return packed
@@ -146,7 +147,7 @@ def scale_for_hardware(scale: Tensor, offset: Any) -> Tensor:
 
 
 def dequantised(product: Tensor, scale: Any, token_scale: Any, bias: Any, dtype: Any) -> Tensor:
-    """Scale a product of quantised matrices for an output of `dtype`. An integer bias is added first, and others last."""
+    """Scale a product of quantised matrices for an output of `dtype`. Only an integer bias is added first."""
     offset = None
     if bias is not None and not bias.is_floating_point():
         product, bias = product + bias, None
@@ -182,3 +183,70 @@ def quantised_matmul(
     if scale.is_floating_point():
         result = _plus(result, offset)  # A scale for the hardware holds its offset.
     return quantised(result, like.dtype) if like.dtype == torch.int8 else result
+
+
+@operator("aclnnAscendAntiQuant", "tensor self, tensor scale, tensor offset, i64 _dtype, bool twice, out tensor out")
+def dequantise(self: Tensor, scale: Tensor, offset: Any, twice: bool = False) -> Tensor:
+    return _plus(as_numbers(self), offset) * scale.double() ** (2 if twice else 1)
+
+
+_WITH_QUANTISED_WEIGHT = """tensor self, tensor weight, tensor scale, tensor offset, tensor quant_scale == None,
+    tensor quant_offset == None, tensor bias, i32 group_size"""
+
+
+@operator("aclnnWeightQuantBatchMatmulV2", f"{_WITH_QUANTISED_WEIGHT}, out tensor out")
+@operator("aclnnWeightQuantBatchMatmulV3", f"{_WITH_QUANTISED_WEIGHT}, i32 _inner_precise, out tensor out")
+def weight_quantised_matmul(
+    self: Tensor, weight: Tensor, scale: Tensor, offset: Any, bias: Any, group_size: int
+) -> Tensor:
+    """With groups, a row of the scale and of the offset serves that many rows of the weight."""
+    emulated(not weight.is_floating_point() and scale.is_floating_point(), "this type of weight or scale")
+    if group_size:
+        groups = torch.arange(self.shape[-1]) // group_size
+        scale, offset = scale[groups], None if offset is None else offset[groups]
+    return _plus(self.double() @ dequantise(weight, scale, offset), bias)
+
+
+_BETWEEN_PRODUCTS = """tensor self, tensor weight_scale, tensor token_scale, tensor bias, tensor smoothing,
+    tensor quant_offset == None, tensor group_sizes, bool gate_is_left, str quant_mode == 'dynamic'"""
+
+
+@operator("aclnnDequantSwigluQuant", f"{_BETWEEN_PRODUCTS}, out tensor out, out tensor scale")
+@operator(
+    "aclnnDequantSwigluQuantV2",
+    f"""{_BETWEEN_PRODUCTS}, i64 dst_type == 2, str rounding == 'rint', i64 activate_dim == -1, i64 swiglu_mode == 0,
+    f64 _limit, f64 _alpha, f64 _glu_bias, out tensor out, out tensor scale""",
+)
+def dequant_swiglu_quant(
+    self: Tensor, weight_scale: Any, token_scale: Any, bias: Any, smoothing: Any, group_sizes: Any, gate_is_left: bool
+) -> list[Tensor]:
+    """Each group of rows has its own row of scales. The rows past the last group are undefined."""
+    rows = self.flatten(0, -2)
+    groups = torch.zeros(len(rows)).long() if group_sizes is None else torch.repeat_interleave(group_sizes)
+    values = wide(_plus(rows[: len(groups)], bias))
+    if weight_scale is not None:
+        values = values * weight_scale.reshape(-1, rows.shape[1])[groups]
+    if token_scale is not None:
+        values = values * token_scale.reshape(-1, 1)[: len(groups)]
+    values = swiglu(values if gate_is_left else values.roll(rows.shape[1] // 2, 1), -1)
+    if smoothing is not None:
+        values = values * torch.atleast_2d(smoothing)[groups]
+    return [filled(each, len(rows)) for each in quantised_by_row(values, torch.int8)]
+
+
+@operator(
+    "aclnnFakeQuantPerChannelAffineCachemask",
+    "tensor self, tensor scale, tensor zero, i64 axis, i64 low, i64 high, out tensor out, out tensor mask",
+)
+def fake_quantise_by_channel(self: Tensor, scale: Tensor, zero: Tensor, *settings: int) -> Any:
+    return torch.ops.aten.fake_quantize_per_channel_affine_cachemask(wide(self), wide(scale), zero, *settings)
+
+
+@operator(
+    "aclnnFakeQuantPerTensorAffineCachemask",
+    "tensor self, tensor scale, tensor zero, f32 enabled, i64 low, i64 high, out tensor out, out tensor mask",
+)
+def fake_quantise(self: Tensor, scale: Tensor, zero: Tensor, enabled: float, low: int, high: int) -> Any:
+    if enabled < 1:
+        return self.clone(), torch.tensor(True)
+    return torch.ops.aten.fake_quantize_per_tensor_affine_cachemask(wide(self), float(scale), int(zero), low, high)

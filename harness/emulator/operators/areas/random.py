@@ -1,10 +1,17 @@
 """Random operators. In a graph their seed and offset are in device memory, which the forms named `…Tensor` take."""
 
-from .common import declare
+from types import SimpleNamespace
+
+from .common import declare, valid
 
 _IN = "npu_cts.reference.device.kernels.random_numbers:"
 _COUNTERS, _COUNTERS_IN_GRAPH = "i64 seed, i64 offset", "tensor seed, tensor offset, i64 ahead"
 _MULTINOMIAL = "tensor self, i64 count, bool replacement"
+
+
+def _mask_rules(given: SimpleNamespace) -> None:
+    valid(str(given.mask.dtype) == "torch.uint8", f"the mask holds bits in uint8, and is not {given.mask.dtype}")
+
 
 declare("aclnnInplaceNormal", f"tensor self, f32 mean, f32 std, {_COUNTERS}", f"{_IN}normal")
 declare("aclnnInplaceNormalTensor", f"tensor self, f32 mean, f32 std, {_COUNTERS_IN_GRAPH}", f"{_IN}normal")
@@ -29,7 +36,12 @@ declare(
     f"tensor self, inout tensor noise, scalar low, scalar high, bool training, {_COUNTERS}, out tensor out",
     f"{_IN}rrelu",
 )
-declare("aclnnDropoutDoMask", "tensor self, tensor mask, f64 chance, out tensor out", f"{_IN}apply_dropout_mask")
+declare(
+    "aclnnDropoutDoMask",
+    "tensor self, tensor mask, f64 chance, out tensor out",
+    f"{_IN}apply_dropout_mask",
+    rules=_mask_rules,
+)
 declare("aclnnDropoutGenMask", f"ints _shape, f64 chance, {_COUNTERS}, out tensor out", f"{_IN}dropout_mask")
 declare(
     "aclnnDropoutGenMaskV2", f"ints _shape, f64 chance, {_COUNTERS}, i32 _dtype, out tensor out", f"{_IN}dropout_mask"
@@ -44,4 +56,12 @@ declare(
     f"tensor self, tensor noise_shape == None, f64 chance, {_COUNTERS}, out tensor out, inout tensor mask",
     f"{_IN}dropout",
 )
-declare("aclnnDropoutV3Grad", "tensor grad, tensor mask, f64 scale, out tensor out", f"{_IN}scale_kept")
+declare(
+    "aclnnDropoutV3Grad", "tensor grad, tensor mask, f64 scale, out tensor out", f"{_IN}scale_kept", rules=_mask_rules
+)
+declare(
+    "aclnnDropoutV3Tensor",
+    f"tensor self, tensor noise_shape == None, f64 chance, {_COUNTERS_IN_GRAPH}, out tensor out, inout tensor mask",
+    f"{_IN}dropout_in_graph",
+)
+declare("aclnnStatelessExponentialTensor", f"tensor self, *, {_COUNTERS_IN_GRAPH}, f64 rate", f"{_IN}exponential")

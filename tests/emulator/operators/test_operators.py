@@ -1,0 +1,42 @@
+"""Each operator against the CPU or its documented formula, and what becomes of one that cannot run."""
+
+import pytest
+
+from npu_cts.harness.emulator.operators import OPERATORS
+from npu_cts.harness.emulator.operators.element_types import documented_types
+from npu_cts.reference.device.kernels import attention
+
+
+@pytest.fixture(scope="module")
+def on_the_910b(run_cases):
+    return run_cases("apart", "against_the_cpu", "serving")
+
+
+@pytest.fixture(scope="module")
+def on_the_950(run_cases):
+    return run_cases("on_the_950", chip="950", cann="9.1.0")
+
+
+@pytest.mark.cases_of("apart", "against_the_cpu", "serving")
+def test_on_the_910b(on_the_910b, case):
+    on_the_910b.check(case)
+
+
+@pytest.mark.cases_of("on_the_950")
+def test_on_the_950(on_the_950, case):
+    on_the_950.check(case)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_case_launches_the_operator(on_the_910b, on_the_950, name):
+    # The operators of inference attention share one kernel, which the reference runtime has too.
+    is_attention = OPERATORS[name].builds_kernel and "Attention" in name
+    assert (attention.NAME if is_attention else name) in on_the_910b.launched | on_the_950.launched
+
+
+def test_no_case_meets_a_race(on_the_910b, on_the_950):
+    assert [each for each in on_the_910b.findings + on_the_950.findings if each.kind != "failure"] == []
+
+
+def test_the_table_of_types_names_only_operators_that_there_are():
+    assert documented_types().keys() <= OPERATORS.keys()

@@ -1,0 +1,143 @@
+"""Users' own operators, and the list of those that there are."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from npu_cts.harness.emulator.operators import OPERATORS
+from npu_cts.harness.emulator.operators.wheel import LEFT_OUT
+from npu_cts.operators import library_operator, operator
+
+EXAMPLE = Path(__file__).parents[3] / "examples/operators"
+PRINTED = "[[15.0, 0.0]]"
+
+
+@pytest.fixture(scope="module")
+def run(run_cases):
+    return run_cases("own_operators", plugins=(str(Path(__file__).with_name("a_plugin.py")),))
+
+
+@pytest.fixture
+def example(project):
+    shutil.copytree(EXAMPLE, project.folder, dirs_exist_ok=True)
+    return project
+
+
+@pytest.mark.cases_of("own_operators")
+def test_an_operator_of_a_plugin(run, case):
+    run.check(case)
+
+
+def test_the_checker_sees_what_both_kinds_write_and_nothing_else(run):
+    races = [each for each in run.findings if each.kind != "failure"]
+    assert [{access.task for access in each.accesses} for each in races] == [
+        {"aclnnInplaceSinh", "aclnnNeg"},
+        {"tests::add_into", "aclnnNeg"},
+    ]
+
+
+def test_a_plugins_fault_is_never_taken_for_the_programs(run):
+    assert {each.is_model_gap for each in run.findings if each.kind == "failure"} == {True}
+
+
+def test_the_example_runs_from_outside_the_package(example):
+    finished = example.run("npu-cts", "emulate", "--check", "--plugin=my_operators", sys.executable, "program.py")
+    assert (finished.status, PRINTED in finished.output) == (0, True)
+
+
+@pytest.mark.long
+def test_an_installed_package_needs_no_flag(example):
+    example.write("mine-1.dist-info/METADATA", "Name: mine\nVersion: 1\n")
+    example.write("mine-1.dist-info/entry_points.txt", "[npu_cts.operators]\nmine = my_operators\n")
+    command = "npu-cts", "emulate", "--check", sys.executable, "program.py"
+    assert "operator aclnnGeluMul is not emulated" in example.run(*command).output
+    search_path = os.pathsep.join(filter(None, [str(example.folder), os.environ.get("PYTHONPATH")]))
+    finished = example.run(*command, env={"PYTHONPATH": search_path})
+    assert (finished.status, PRINTED in finished.output) == (0, True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("test", "options"),
+    [
+        ("def test_it():\n    body(None)", ["--npu-emulate", "--npu-check"]),
+        ("def test_it(npu_fresh):\n    npu_fresh(body)", ["--npu-target=emulated", "--npu-check"]),
+    ],
+    ids=["own process", "worker"],
+)
+def test_pytest_takes_a_plugin(example, test, options):
+    program = str(example.folder / "program.py")
+    body = f"def body(npu):\n    assert runpy.run_path({program!r})['result'].round()[0, 0].item() == 15"
+    example.write("test_mine.py", f"import runpy\n{body}\n{test}")
+    assert example.pytest("--npu-plugin=my_operators.py", *options).outcomes == {"test_it": "passed"}
+
+
+@pytest.mark.parametrize(
+    ("plugin", "source", "cause"),
+    [
+        ("absent.py", None, "is not a file"),
+        ("no such", None, "neither the name of a module nor a Python file"),
+        ("absent", None, "No module named 'absent'"),
+        ("mine", "def", "SyntaxError"),
+        ("mine", "import torch_npu", "cannot import torch_npu"),
+        ("mine", "import os; os._exit(4)", "ended its process with status 4"),
+        ("mine", "", "mine.py declares no operator"),
+        ("mine", "from npu_cts.operators import *\noperator('aclnnA', 'float x')", 'mine.py", line 2'),
+    ],
+)
+def test_a_plugin_that_cannot_be_loaded_gives_status_2_and_the_cause(
+    npu_cts, tmp_path, monkeypatch, plugin, source, cause
+):
+    monkeypatch.chdir(tmp_path)
+    if source is not None:
+        (tmp_path / "mine.py").write_text(source)
+    status, output = npu_cts("emulate", f"--plugin={plugin}", "true")
+    assert (status, cause in output) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("declare", "cause"),
+    [
+        (lambda: operator("GeluMul", "out tensor out"), "not the name of an aclnn operator"),
+        (lambda: operator("aclnnAGetWorkspaceSize", "out tensor out"), "not the name of an aclnn operator"),
+        (lambda: operator("aclnnA", "tensor self, tensor out"), "would write nothing"),
+        (lambda: operator("aclnnA", "out i64 count"), "only a tensor or a list of tensors can be written"),
+        (lambda: operator("aclnnA", "tensor x, out tensor x"), "two parameters have one name"),
+        (lambda: operator("aclnnA", "out tensor out", types="half"), "does not know: half"),
+        (lambda: operator("aclnnA", "out tensor out", sums_over="group"), "no parameter `str group`"),
+        (lambda: operator("aclnnA", "out tensor out", workspace=512), "must be a function"),
+        (lambda: library_operator("mylib.scale"), "such as mylib::scale"),
+    ],
+)
+def test_a_wrong_declaration_is_refused(declare, cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
+        declare()
+
+
+def listed(npu_cts, *arguments):
+    status, output = npu_cts("operators", *arguments)
+    *lines, total = output.splitlines()
+    assert status == 0
+    return dict(line.split(maxsplit=1) for line in lines), total
+
+
+def test_the_command_sets_the_wheels_operators_beside_ours(npu_cts):
+    (every, total), (missing, _) = listed(npu_cts), listed(npu_cts, "--missing")
+    assert (every["aclnnAdd"], every["aclnnGeluMul"]) == ("emulated", "missing")
+    assert missing == {name: state for name, state in every.items() if name not in OPERATORS}
+    assert total.startswith(f"{len(every) - len(missing)} of the {len(every)} operators")
+    assert LEFT_OUT.isdisjoint(OPERATORS)
+
+
+def test_plugins_may_share_a_name_with_each_other_and_with_a_module_of_pythons(npu_cts, tmp_path, monkeypatch):
+    """One is saved with a byte-order mark and with Windows's line ends."""
+    monkeypatch.chdir(tmp_path)
+    source = "from npu_cts.operators import operator\noperator('{}', 'tensor self, out tensor out')(abs)\n"
+    (tmp_path / "other place").mkdir()
+    (tmp_path / "json.py").write_text(source.format("aclnnGeluMul"), encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "other place/json.py").write_text(source.format("aclnnMine"))
+    every, _ = listed(npu_cts, "--plugin=json", "--plugin=other place/json.py")
+    assert every["aclnnGeluMul"] == every["aclnnMine"] == "emulated by a plugin"
