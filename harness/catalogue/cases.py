@@ -9,3 +9,5 @@ class ListedCase:
     needs: list[str]
     """Features and allocator keys."""
     opt_in: bool
+    is_probe: bool = False
+    """A report has the probes apart from its cases."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from npu_cts.reference.device.stacks import Platform
 from npu_cts.reference.runtime.alloc_conf import Dialect
 
 from .baselines import Baseline
@@ -11,9 +12,11 @@ from .releases import known_releases
 FEATURES = {
     "ascendc-backend": "the ascendc backend of torch.compile",
     "coll-stream-id": "get_coll_stream_id",
+    "cross-card-wait": "waits between cards in its CANN (9.2 has them)",
     "default-device": "a default device in its CANN (8.3 has one)",
     "deferred-update": "the deferred update",
     "expandable-pinned": "expandable pinned memory (it needs CANN 8.5 and driver 25.5)",
+    "fused-attention": "fused attention on its chip",
     "graph-tree": "a graph tree that can record here (it needs triton-ascend)",
     "pinned-background-threads": "pinned_use_background_threads",
     "tree-logs": "the graph tree's log lines",
@@ -21,10 +24,12 @@ FEATURES = {
     "value-wait": "value waits in its CANN",
 }
 """What stacks differ in, and how the summary names each."""
-FEATURES_OF_THE_MACHINE = frozenset({"default-device", "expandable-pinned", "graph-tree", "value-wait"})
+FEATURES_OF_NO_PROFILE = frozenset({"cross-card-wait", "fused-attention"})
+"""No profile requires these, so that a stack which has met one keeps meeting it."""
+FEATURES_OF_THE_MACHINE = FEATURES_OF_NO_PROFILE | {"default-device", "expandable-pinned", "graph-tree", "value-wait"}
 """These depend on what is installed beside torch_npu."""
 
-PROFILES = {"base": frozenset[str](), "full": frozenset(FEATURES)}
+PROFILES = {"base": frozenset[str](), "full": frozenset(FEATURES) - FEATURES_OF_NO_PROFILE}
 """The features that a verdict requires."""
 
 
@@ -41,8 +46,12 @@ class Stack:
     """As CANN names it, such as Ascend910B3."""
     padding: int
     """The bytes that the device's allocator adds to each request."""
+    cann: str = ""
+    driver: str = ""
+    is_modelled: bool = True
+    """This is false on cards."""
     has_device_model: bool = True
-    """This is false on cards, where nothing can tell of a race."""
+    """This is false on cards and in a rehearsal, where nothing can tell of a race."""
     baseline: Baseline | None = None
     """The reference has none."""
     features_not_found: frozenset[str] = frozenset()
@@ -51,6 +60,10 @@ class Stack:
     @property
     def name(self) -> str:
         return f"torch_npu {self.torch_npu}" if self.torch_npu else "the reference runtime"
+
+    @property
+    def platform(self) -> Platform:
+        return Platform(self.chip, self.cann, self.driver)
 
     @property
     def pinned(self) -> bool:

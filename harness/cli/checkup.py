@@ -89,7 +89,7 @@ def _of_cann_and_cards() -> Iterator[Problem]:
     elif not any(os.access(each, os.R_OK | os.W_OK) for each in files):
         yield Problem("no card is visible: this user may not open /dev/davinciN", "join the group that owns them")
     elif not visible_cards(setting, len(files)):
-        remedy = f"unset it, or list numbers from 0 to {len(files) - 1} with commas and no spaces"
+        remedy = f"unset it, or list numbers from 0 to {len(files) - 1} in ascending order, with commas and no spaces"
         yield Problem(f"no card is visible: {VISIBLE_VARIABLE} is {setting!r}", remedy)
 
 

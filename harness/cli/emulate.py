@@ -68,6 +68,8 @@ def emulate(
     stall_after: float,
     chip: str,
     cann: str,
+    driver: str,
+    cards: int | None,
     plugins: tuple[str, ...],
     command: tuple[str, ...],
 ) -> None:
@@ -90,6 +92,8 @@ def emulate(
         stall_seconds=stall_after,
         chip=chip,
         cann=cann,
+        driver=driver,
+        cards=cards or 0,
         plugins=plugins,
         checked=check or trace is not None,
         timeline_tasks=_TRACED_TASKS if trace else 0,

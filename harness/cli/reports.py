@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -87,12 +88,15 @@ def compare(old_path: Path, new_path: Path) -> None:
 
 def _show_verdict(report: Report) -> None:
     from ..reports.departures import Departures
+    from ..reports.standing import tally_of_probes
     from ..reports.verdict import headline
 
     click.secho(one_line(f"Verdict: {headline(report)}"), bold=True)
     _show_lines([", ".join(f"{n} {word}" for word, n in report.counts.items() if n), *report.verdict.reasons])
     if report.stack and report.stack.baseline:
         _show_lines([f"against the baseline {report.stack.baseline.release}: {Departures.of(report).tally}"])
+    if report.assumptions:
+        _show_lines([f"probes of the model: {tally_of_probes(Counter(each.outcome for each in report.assumptions))}"])
 
 
 def _show_lines(lines: list[str]) -> None:

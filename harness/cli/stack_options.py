@@ -5,16 +5,32 @@ from typing import Any
 
 import click
 
-from npu_cts.reference.device.config import CANN_VERSIONS, CHIPS, MachineConfig
+from npu_cts.reference.device.config import MachineConfig
+from npu_cts.reference.device.stacks import CANN_VERSIONS, CHIPS, MOST_CARDS, parse_cann, parse_driver
 
 
 def stack_options(command: Callable[..., Any]) -> Callable[..., Any]:
     chip = click.Choice(list(CHIPS), case_sensitive=False)
-    help_for_cann = "The CANN version. The oldest stands for one that lacks value waits."
+    help_for_cann = f"One of {', '.join(CANN_VERSIONS)}. The oldest stands for a CANN that lacks value waits."
     for option in (
         click.option(
+            "--cards",
+            type=click.IntRange(1, MOST_CARDS),
+            metavar="N",
+            help="How many cards the node has. The default is 8, or 16 for the A3.",
+        ),
+        click.option(
+            "--driver",
+            type=parse_driver,
+            default=MachineConfig.driver,
+            show_default=True,
+            metavar="VERSION",
+            help="The driver's version. From 25.5 on it pools the queues of graphs.",
+        ),
+        click.option(
             "--cann",
-            type=click.Choice(CANN_VERSIONS),
+            type=parse_cann,
+            metavar="VERSION",
             default=MachineConfig.cann,
             show_default=True,
             help=help_for_cann,

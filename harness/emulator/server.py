@@ -18,6 +18,7 @@ from npu_cts.reference.device.collectives import Communicator
 from npu_cts.reference.device.config import MachineConfig
 from npu_cts.reference.device.host import Host
 from npu_cts.reference.device.machine import Machine
+from npu_cts.reference.device.rehearsal import RehearsalMachine
 
 from ..support.cards import visible_cards
 from ..support.channel import Channel
@@ -32,7 +33,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 class MachineServer:
     def __init__(self, listener: socket.socket, config: MachineConfig) -> None:
-        self.machine = Machine(config)
+        self.machine = RehearsalMachine(config) if config.rehearsed else Machine(config)
         self._listener = listener
         self._processes: dict[int, Process] = {}
         self._communicators: dict[str, Communicator] = {}
@@ -41,6 +42,7 @@ class MachineServer:
 
     def close(self) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)
+        self.machine.close()
 
     def _accept(self) -> None:
         with self._listener, contextlib.suppress(OSError):

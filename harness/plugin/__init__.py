@@ -11,7 +11,7 @@ import pytest
 from ..support.errors import add_note
 from ..support.lazy import without_backend_autoload
 from . import example_budget
-from .cases import COLLECTED, SUITES, case_id, uses_workers
+from .cases import COLLECTED, SUITES, case_id, is_probe, opt_in_markers, uses_workers
 from .emulate_options import HINT, add_emulate_options, is_for_lack_of_cann
 from .options import add_options, any_flag_given
 from .withdrawing import withdraw_report_named_in
@@ -73,6 +73,8 @@ def pytest_configure(config: pytest.Config) -> None:
         "npu_needs_keys(*settings): skipped on a stack that lacks an allocator key in one of these",
         "npu_captures: skipped under TASK_QUEUE_ENABLE=2, where torch_npu refuses to capture a graph",
         "npu_exhausting: uses up a resource of the card, so it runs only if -m names this marker",
+        "npu_assumption: a probe of what the device model assumes about CANN, which cannot change the verdict",
+        "npu_disturbing: a probe that could disturb the card, so it runs only if -m names this marker",
         "npu_requirement(*ids): the requirements that a conformance case checks",
     ):
         config.addinivalue_line("markers", marker)
@@ -113,10 +115,19 @@ def _would_fail_on_import_torch(collector: pytest.Collector) -> bool:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    opt_in = [item for item in items if item.get_closest_marker("npu_exhausting")]
-    if opt_in and "npu_exhausting" not in config.getoption("markexpr"):
-        config.hook.pytest_deselected(items=opt_in)
-        items[:] = [item for item in items if item not in opt_in]
+    if unwanted := {item for item in items if not _is_wanted(item, config)}:
+        config.hook.pytest_deselected(items=[item for item in items if item in unwanted])
+        items[:] = [item for item in items if item not in unwanted]
+
+
+def _is_wanted(item: pytest.Item, config: pytest.Config) -> bool:
+    if is_probe(item):
+        from ..targets import Target
+        from .run import Run
+
+        if Run.of(config).target is Target.REFERENCE:
+            return False  # It has no CANN to ask.
+    return all(each in config.getoption("markexpr") for each in opt_in_markers(item))
 
 
 @pytest.hookimpl(tryfirst=True)

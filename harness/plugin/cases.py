@@ -34,6 +34,15 @@ def _id_of(file: Path, nodeid: str) -> str | None:
     return f"{path.relative_to(SUITES).as_posix()}::{nodeid.partition('::')[2]}"
 
 
+def is_probe(item: pytest.Item) -> bool:
+    return item.get_closest_marker("npu_assumption") is not None
+
+
+def opt_in_markers(item: pytest.Item) -> list[str]:
+    """The case runs only if -m names one of these, as it could disturb others who use the card."""
+    return [each for each in ("npu_exhausting", "npu_disturbing") if item.get_closest_marker(each)]
+
+
 def marked(item: pytest.Item, marker: str) -> list[str]:
     return [each for mark in item.iter_markers(marker) for each in mark.args]
 

@@ -43,7 +43,9 @@ class Evidence:
             ending = self._failure(item, call, report) if report.failed else self._ending(report)
             if ending and facts:
                 ending |= {"standing": facts.standing, "defect": facts.defect, "absent": facts.skipped_for}
-                ending |= {"hides": facts.hides, "excused": facts.standing in EXCUSES}
+                ending |= {"hides": facts.hides, "assumption": facts.assumption, "excused": facts.standing in EXCUSES}
+                if facts.owner:
+                    ending["failure"]["owner"] = facts.owner
             case = {**ending, "comparisons": [each.model_dump() for each in comparisons]}
             setattr(report, ATTRIBUTE, {"case": case, **self._stack_once()})
         return report

@@ -26,6 +26,8 @@ class Judgement(NamedTuple):
     """These are the features and allocator keys for want of which the case was skipped."""
     hides: str | None = None
     """This is "crashed" or "hung", if an expectation that names no failure has covered that."""
+    assumption: str | None = None
+    """The case rests on this, and its probe has shown it to be wrong here."""
 
 
 class Expecting:

@@ -22,4 +22,6 @@ def introduction(
         seen = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
         lines.append(f"Seen: {printable(seen)[:_SEEN_CHARACTERS]}")
     baseline = stack.baseline.release.version if stack.baseline else None
-    return "\n".join([*lines, explanation_of(judgement.standing, owner, judgement.defect, baseline)])
+    return "\n".join(
+        [*lines, explanation_of(judgement.standing, owner, judgement.defect, baseline, judgement.assumption)]
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import pytest
 
@@ -15,6 +15,12 @@ if TYPE_CHECKING:
     from .expecting import Judgement
 
 _ATTRIBUTE = "npu_cts"
+OBSERVATION = "npu_cts_observation"
+"""This is the name of the property in which a probe's case leaves what it saw."""
+
+
+def observation_on(report: pytest.TestReport) -> dict[str, Any] | None:
+    return cast("dict[str, Any] | None", dict(report.user_properties).get(OBSERVATION))
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Facts:
     defect: str | None
     skipped_for: list[str]
     hides: str | None
+    assumption: str | None
     owner: Owner | None
     """Only a failure has one."""
 
@@ -46,6 +53,7 @@ class Facts:
             defect=judgement.defect,
             skipped_for=list(judgement.absent),
             hides=judgement.hides,
+            assumption=judgement.assumption,
             owner=owner,
         )
 

@@ -10,7 +10,7 @@ import pytest
 from ..catalogue.cases import ListedCase
 from ..support.errors import SetupError
 from ..support.interpreter import module_command
-from .cases import case_id, marked, needs_of
+from .cases import case_id, is_probe, marked, needs_of, opt_in_markers
 from .in_process import run_suites
 
 
@@ -29,8 +29,8 @@ def _collect() -> dict[str, ListedCase]:
 
     class Plugin:
         def pytest_itemcollected(self, item: pytest.Item) -> None:
-            opt_in = item.get_closest_marker("npu_exhausting") is not None
-            found[str(case_id(item))] = ListedCase(marked(item, "npu_requirement"), needs_of(item), opt_in)
+            requirements, opt_in = marked(item, "npu_requirement"), bool(opt_in_markers(item))
+            found[str(case_id(item))] = ListedCase(requirements, needs_of(item), opt_in, is_probe(item))
 
     run_suites(["--collect-only", "--npu-target=reference"], Plugin())
     return found

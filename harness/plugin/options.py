@@ -1,18 +1,30 @@
 """The plugin's flags."""
 
 import argparse
+from collections.abc import Callable
+from typing import Any
 
 import pytest
 
-from npu_cts.reference.device.config import CANN_VERSIONS, CHIPS, MachineConfig, parse_schedule
+from npu_cts.reference.device.config import MachineConfig, parse_schedule
+from npu_cts.reference.device.stacks import (
+    CANN_VERSIONS,
+    CHIPS,
+    DRIVER_WITHOUT_POOLS,
+    MOST_CARDS,
+    parse_cann,
+    parse_cards,
+    parse_driver,
+)
 from npu_cts.reference.runtime.alloc_conf import Dialect
 
 from ..catalogue.stack import PROFILES
 from ..support.errors import SetupError
+from ..targets import Target
 
 _FLAGS = """
-    target devices profile schedule workers example fault perturb dialect chip cann expectations report nodes check plugin
-    baseline strict
+    target devices profile schedule workers example fault perturb dialect chip cann expectations report nodes
+    check plugin baseline strict driver cards rehearse
 """.split()
 
 
@@ -21,25 +33,42 @@ def any_flag_given(config: pytest.Config) -> bool:
     return any(config.getoption(f"npu_{flag}") is not None for flag in _FLAGS)
 
 
-def machine_for(option: argparse.Namespace) -> MachineConfig:
+def machine_for(option: argparse.Namespace, target: Target = Target.EMULATED) -> MachineConfig:
     """Return the device model that the flags ask for."""
+    defaults: dict[str, Any] = {}
+    if target is Target.REFERENCE:
+        # On this stack every case runs, with all of its checks.
+        defaults = {"cann": CANN_VERSIONS[-1], "driver": DRIVER_WITHOUT_POOLS}
+    elif option.npu_rehearse:
+        defaults = {"rehearsed": True, "perturbed": True, "schedule": 0}
     given = {
         "schedule": option.npu_schedule,
         "perturbed": option.npu_perturb,
         "chip": option.npu_chip,
         "cann": option.npu_cann,
+        "driver": option.npu_driver,
+        "cards": option.npu_cards,
         "plugins": tuple(option.npu_plugin or ()),
     }
-    return MachineConfig(**{name: value for name, value in given.items() if value is not None})
+    return MachineConfig(**defaults | {name: value for name, value in given.items() if value is not None})
+
+
+def _explained(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """argparse drops the message of a ValueError."""
+
+    def convert(text: str) -> object:
+        try:
+            return parse(text)
+        except (ValueError, SetupError) as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return convert
 
 
 def _located_plugin(plugin: str) -> str:
     from ..emulator.operators.plugins import located  # Other people's runs should not pay for this import.
 
-    try:
-        return located(plugin)
-    except SetupError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
+    return located(plugin)
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -58,7 +87,7 @@ def add_options(parser: pytest.Parser) -> None:
     )
     group.addoption(
         "--npu-schedule",
-        type=parse_schedule,
+        type=_explained(parse_schedule),
         metavar="SEED",
         help="The device model's order of independent work: a seed, awaited-first, others-first or at-once.",
     )
@@ -96,8 +125,27 @@ def add_options(parser: pytest.Parser) -> None:
     )
     group.addoption(
         "--npu-cann",
-        choices=CANN_VERSIONS,
-        help=f"The modelled CANN. The default is {MachineConfig.cann}, and the oldest lacks value waits.",
+        type=_explained(parse_cann),
+        metavar="VERSION",
+        help=f"The modelled CANN: {', '.join(CANN_VERSIONS)}. Under emulation the default is {MachineConfig.cann}.",
+    )
+    group.addoption(
+        "--npu-driver",
+        type=_explained(parse_driver),
+        metavar="VERSION",
+        help=f"The modelled driver. From {MachineConfig.driver} on, the default under emulation, it pools queues.",
+    )
+    group.addoption(
+        "--npu-cards",
+        type=_explained(parse_cards),
+        metavar="N",
+        help=f"How many cards the modelled node has, up to {MOST_CARDS}. The default is 8, or 16 for the A3.",
+    )
+    group.addoption(
+        "--npu-rehearse",
+        action="store_true",
+        default=None,
+        help="Run under emulation as on cards, with nothing that only the device model can tell or do.",
     )
     group.addoption(
         "--npu-baseline",
@@ -114,7 +162,7 @@ def add_options(parser: pytest.Parser) -> None:
     group.addoption(
         "--npu-plugin",
         action="append",
-        type=_located_plugin,
+        type=_explained(_located_plugin),
         metavar="MODULE",
         help="A module, or a Python file, that declares operators of your own to the emulator.",
     )

@@ -1,5 +1,6 @@
 """Refusing, before any case, a run whose flags do not fit its target or that could not fail."""
 
+import argparse
 import sys
 
 import pytest
@@ -24,8 +25,19 @@ def check_run(config: pytest.Config, target: Target, machine: MachineConfig, fau
         raise SetupError("--npu-nodes needs torch_npu: the reference's ranks are threads of one process")
     if option.npu_dialect and target is not Target.REFERENCE:
         raise SetupError("--npu-dialect is for --npu-target reference: torch_npu has a dialect of its own")
-    for flag in ("perturb", "chip", "cann", "check"):
+    for flag in ("perturb", "chip", "cann", "driver", "cards", "check", "rehearse"):
         if getattr(option, f"npu_{flag}") and target is Target.HARDWARE:
             raise SetupError(f"--npu-{flag} changes the device model, which the hardware target does not use")
-    if target is Target.REFERENCE and not machine.has_value_waits:
-        raise SetupError(f"the reference needs value waits, which CANN {option.npu_cann} lacks")
+    if target is Target.REFERENCE and not machine.platform.has_value_waits:
+        raise SetupError(f"the reference needs value waits, which a {machine.chip} with CANN {machine.cann} lacks")
+    if option.npu_rehearse:
+        _check_rehearsal(option, target)
+
+
+def _check_rehearsal(option: argparse.Namespace, target: Target) -> None:
+    if target is Target.REFERENCE:
+        raise SetupError("--npu-rehearse needs torch_npu, as that is what runs on cards")
+    if option.npu_check or option.npu_emulate:
+        raise SetupError("--npu-rehearse does not go with --npu-check or --npu-emulate: a card finds nothing")
+    if isinstance(option.npu_schedule, str):
+        raise SetupError("no order can be chosen on a card: with --npu-rehearse, --npu-schedule takes only a seed")

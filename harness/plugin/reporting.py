@@ -13,13 +13,14 @@ import npu_cts
 from ..catalogue.identity import content_hash
 from ..reports import files, schema
 from ..reports.privacy import scrubbed
-from ..reports.schema import FAILURES, Case, Failure, Node, Report, Shard, Stack, Suite, Verdict
+from ..reports.schema import FAILURES, Case, Failure, Node, Observation, Report, Shard, Stack, Suite, Verdict
 from ..reports.verdict import headline, summed_up
 from ..support.errors import SetupError
 from ..targets import Target, inventory
 from ..workers.nodes.description import describe_build, describe_node
 from .cases import case_id_at
 from .evidence import ATTRIBUTE, Evidence
+from .facts import observation_on
 from .listing import listed_cases
 from .run import BAD_INPUT, Run
 from .summary import Summary, lists_only
@@ -45,7 +46,8 @@ class Reporting:
         self._config, self._began, self._views_written = config, time.monotonic(), 0.0
         self._folder = config.invocation_params.dir / Path(config.option.npu_report)
         files.claim(self._folder)
-        self._listed = listed_cases()
+        self._listed = {name: each for name, each in listed_cases().items() if not each.is_probe}
+        self._observations: dict[str, Observation] = {}
         self._cases = {name: self._new_case(name) for name, each in self._listed.items() if not each.opt_in}
         self._record = _record_of(config, run)
         self._report = Report(
@@ -64,6 +66,7 @@ class Reporting:
             counts={},
             runs=[self._record],
             cases=[],
+            assumptions=[],
         )
         self._write(views=True)
 
@@ -80,13 +83,16 @@ class Reporting:
             self._write()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if (case := self._case_of(report.nodeid)) is None:
-            return
-        evidence = getattr(report, ATTRIBUTE, None) or {"case": _lost_with_its_process(case, report)}
+        evidence = getattr(report, ATTRIBUTE, {})
         if "stack" in evidence:
             self._report.stack = Stack(**evidence["stack"])
             self._record.nodes = [Node(**each) for each in evidence["nodes"]]
-        update = {**evidence["case"], "run": 0, "seconds": round(case.seconds + report.duration, 3)}
+        if observation := observation_on(report):
+            self._observations[observation["id"]] = Observation(**observation)
+        if (case := self._case_of(report.nodeid)) is None:
+            return
+        ending = evidence["case"] if evidence else _lost_with_its_process(case, report)
+        update = {**ending, "run": 0, "seconds": round(case.seconds + report.duration, 3)}
         update["comparisons"] = [*case.comparisons, *update.get("comparisons", ())]
         # The first failure stands, whatever a teardown or a plugin that retries makes of it.
         if case.outcome not in FAILURES:
@@ -117,7 +123,7 @@ class Reporting:
 
     def _write(self, views: bool = False) -> Report:
         self._record.seconds = round((now := time.monotonic()) - self._began, 1)
-        self._report.cases = list(self._cases.values())
+        self._report.cases, self._report.assumptions = list(self._cases.values()), list(self._observations.values())
         if views := views or now > self._views_written + _SECONDS_BETWEEN_VIEWS:
             self._views_written = now
         try:
@@ -137,6 +143,7 @@ def _record_of(config: pytest.Config, run: Run) -> schema.Run:
         command=shlex.join(map(scrubbed, words)),
         hypothesis_seed=str(config.getoption("hypothesis_seed", None) or 0),
         schedule="none" if run.target is Target.HARDWARE else str(run.machine.schedule),
+        rehearsal=run.machine.rehearsed,
         shard=Shard(group=group, splits=splits) if splits and group else None,
         started=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         seconds=0,

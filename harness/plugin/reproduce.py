@@ -30,6 +30,9 @@ _REPEATED_FLAGS = (
     "npu_dialect",
     "npu_chip",
     "npu_cann",
+    "npu_driver",
+    "npu_cards",
+    "npu_rehearse",
 )
 _example: tuple[str, bytes] | None = None
 

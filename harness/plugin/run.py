@@ -23,8 +23,8 @@ from ..targets import Target, builds
 from ..targets.features import AbsentFeature, absent_key_behind
 from ..workers.policy import Policy
 from ..workers.session import Session, Started
-from . import blame, example_budget, reproduce
-from .cases import COLLECTED, case_id, marked, needs_of, uses_workers
+from . import blame, example_budget, probing, reproduce
+from .cases import COLLECTED, case_id, is_probe, marked, needs_of, uses_workers
 from .expecting import Expecting, Judgement
 from .explaining import introduction
 from .facts import Facts
@@ -54,7 +54,10 @@ class Run:
         option = config.option
         self._expecting = Expecting(_users_expectations(option), bool(option.npu_strict))
         cards, requested = option.npu_devices, option.npu_target or "auto"
-        self.machine, self.target = machine_for(option), targets.wanted(requested, cards is not None)[0]
+        if option.npu_rehearse and requested == "auto":
+            requested = Target.EMULATED.value
+        self.target = targets.wanted(requested, cards is not None)[0]
+        self.machine = machine_for(option, self.target)
         try:
             if cards is not None and cards < 1:
                 raise SetupError(f"--npu-devices must be at least 1, not {cards}")
@@ -62,6 +65,7 @@ class Run:
             target = self.target = targets.choose(
                 requested if self._fault is None else target_for(self._fault, requested), cards is not None
             )
+            self.machine = machine_for(option, target)
             check_run(config, target, self.machine, self._fault)
             # This is for the header. The worker that loads torch_npu has the last word on its version.
             baseline = None if target is Target.REFERENCE else baseline_for(builds.version() or "", option.npu_baseline)
@@ -145,7 +149,7 @@ class Run:
         report = yield
         if self._started is None or not uses_workers(item):
             return report
-        stack, case = self._started.stack, case_id(item)
+        stack, case = self._started.stack, None if is_probe(item) else case_id(item)
         error = call.excinfo.value if call.excinfo else None
         judgement = Judgement()
         if report.skipped and _ABSENT in item.stash:
@@ -161,6 +165,11 @@ class Run:
             if self.session.pool.fault is None and (where := save_trace(item, error)):
                 report.longrepr.addsection("timeline", where)  # type: ignore[union-attr]
         owner = blame.owner_of(error) if report.failed else None
+        is_blamed_on_the_stack = owner in ("runtime", "absent feature") and self.session.pool.fault is None
+        if case and error and is_blamed_on_the_stack and call.when == "call":
+            assumption = probing.refuted_assumption(item, error, self._started.fresh, stack)
+            if assumption is not None:
+                judgement, owner = Judgement("refuted assumption", assumption=assumption), "suite"
         if case and owner:
             lead_with(report, introduction(item, error, judgement, owner, stack))
         Facts.of(self.session.target, stack, case, judgement, owner).attach_to(report)

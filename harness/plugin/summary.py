@@ -1,5 +1,6 @@
 """The header, the last lines and the exit status: what ran, on what, and how that differs from the baseline."""
 
+from collections import Counter
 from collections.abc import Generator, Iterator
 
 import pytest
@@ -7,11 +8,11 @@ import pytest
 from ..catalogue.baselines import Baseline
 from ..catalogue.expectations.defects import known_defects
 from ..catalogue.stack import FEATURES, PROFILES
-from ..reports.standing import fixed_defects, label_of, tally_of
+from ..reports.standing import fixed_defects, label_of, tally_of, tally_of_probes
 from ..support.text import one_line
 from ..targets import Target
 from ..targets.inventory import variables_that_change_the_test
-from .facts import Facts
+from .facts import Facts, observation_on
 
 _Line = tuple[str, str]
 """A line's text and its colour."""
@@ -36,12 +37,15 @@ class Summary:
         self._latest: Facts | None = None
         self._cases: dict[str, Facts] = {}
         """These are the suites' cases that were executed or failed."""
+        self._observations: dict[str, dict[str, str]] = {}
         self._tests_executed = 0
         self._executed_in_workers = 0
 
     def announce(self, target: Target, baseline: Baseline | None) -> None:
         self._target = target
         self._header = [f"npu-cts: target {target.describe()}"]
+        if self._config.option.npu_rehearse:
+            self._header.append("npu-cts: a rehearsal, with nothing that only the device model can tell or do")
         if baseline is not None:
             self._header.append(f"npu-cts: baseline {baseline}")
 
@@ -57,6 +61,8 @@ class Summary:
         executed = report.when == "call" and (not report.skipped or hasattr(report, "wasxfail"))
         if executed:
             self._tests_executed += 1
+        if observation := observation_on(report):
+            self._observations[observation["id"]] = observation
         if (facts := Facts.on(report)) is None:
             return
         self._latest, self._target = facts, Target(facts.target)
@@ -77,7 +83,10 @@ class Summary:
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
             on_cards = self._target is Target.HARDWARE and self._executed_in_workers > 0
             ending = f"{self._executed_in_workers} cases ran on hardware" if on_cards else "no hardware ran"
+            if self._config.option.npu_rehearse:
+                ending = f"a rehearsal, in which {ending}"
             for text, colour in (
+                *self._card_and_model(),
                 *self._against_the_baseline(),
                 *((each, "yellow") for each in (*self._remarks(), *self.notes)),
                 *((f"FAILED: {each}", "red") for each in complaints),
@@ -110,6 +119,14 @@ class Summary:
         if cases and cases[0].baseline:
             tally = tally_of(sum(label == "new" for label, _ in failures), len(fixed), len(inherited))
             yield f"against the baseline {cases[0].baseline}: {tally}", "bold"
+
+    def _card_and_model(self) -> Iterator[_Line]:
+        outcomes = Counter(each["outcome"] for each in self._observations.values())
+        for name, each in self._observations.items():
+            if each["outcome"] == "differs":
+                yield f"differs: {name}: the model has '{each['model']}', and this stack '{each['seen']}'", "yellow"
+        if outcomes:
+            yield f"probes of the model: {tally_of_probes(outcomes)}", "bold"
 
     def _remarks(self) -> Iterator[str]:
         if self._latest is None:

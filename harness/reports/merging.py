@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from ..support.errors import SetupError
 from ..support.text import one_line
-from .schema import Case, Report
+from .schema import Case, Observation, Report
 from .setups import differences_between
 from .verdict import summed_up
 from .verifying import contradictions_in
@@ -33,7 +33,14 @@ def merged(reports: list[tuple[str, Report]]) -> Report:
             if earlier is None or not earlier.selected or case.outcome != "not run":
                 cases[case.id] = case.model_copy(update={"run": None if case.run is None else runs_before + case.run})
         runs_before += len(report.runs)
-    return summed_up(first.model_copy(update={"runs": runs, "cases": list(cases.values())}))
+    # If a probe ran in several of them, a difference is what must not be lost.
+    observations = sorted((each for _, report in reports for each in report.assumptions), key=_news_value)
+    assumptions = list({each.id: each for each in observations}.values())
+    return summed_up(first.model_copy(update={"runs": runs, "cases": list(cases.values()), "assumptions": assumptions}))
+
+
+def _news_value(observation: Observation) -> int:
+    return ("not run", "agrees", "differs").index(observation.outcome)
 
 
 def _check_shards(shards: Mapping[tuple[int, int] | None, int]) -> None:

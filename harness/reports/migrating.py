@@ -11,14 +11,14 @@ _DEFECT_IN_FORMAT_1 = re.compile(r"known defect of [^:]*: ([\w-]+): ")
 
 def from_format_1(report: _Document) -> _Document:
     """A part that has the wrong shape is passed on as it is, for the schema to refuse by name."""
-    report = {**report, "format": 2, "build": None}
+    report = {**report, "format": 2, "build": None, "assumptions": []}
     if isinstance(stack := report.get("stack"), dict):
         baseline = None
         if stack.get("pinned") and stack.get("torch_npu"):
             baseline = {"release": stack["torch_npu"], "next_release": None, "is_ancestor": True}
         stack |= {"baseline": baseline, "features_not_found": []}
     for run in _parts(report.get("runs")):
-        run["cleared"] = {}
+        run |= {"cleared": {}, "rehearsal": False}
     for case in _parts(report.get("cases")):
         case |= _what_format_1_implies(case)
     return report

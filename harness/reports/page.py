@@ -9,11 +9,11 @@ import jinja2
 
 from ..catalogue.expectations.defects import known_defects
 from ..catalogue.requirements import Requirement, catalogue
-from ..catalogue.stack import FEATURES
+from ..catalogue.stack import FEATURES, PROFILES
 from ..support.text import printable
 from .departures import Departures
 from .schema import OUTCOMES, Case, Report
-from .standing import explanation_of, label_of
+from .standing import explanation_of, label_of, tally_of_probes
 from .verdict import headline, verdict_word
 
 
@@ -41,13 +41,17 @@ def as_page(report: Report) -> str:
     requirements = dict(catalogue())
     requirements |= {name: Requirement("other", "", "", "") for name in by_requirement if name not in requirements}
     rows = [_Row(name, each, by_requirement[name]) for name, each in requirements.items() if name in by_requirement]
-    absent = [text for name, text in FEATURES.items() if report.stack and name not in report.stack.features]
+    # An earlier npu-cts did not look for the features of no profile, so only a skip shows that one was absent.
+    looked_for = PROFILES["full"].union(*(case.absent for case in report.cases))
+    lacked = looked_for.difference(report.stack.features) if report.stack else frozenset()
+    absent = [text for name, text in FEATURES.items() if name in lacked]
     outcomes = [each for each in OUTCOMES if report.counts.get(each)]
     page = _template().render(
         report=report,
         headline=headline(report),
         word=verdict_word(report),
         departures=Departures.of(report),
+        probes=tally_of_probes(Counter(each.outcome for each in report.assumptions)),
         areas=_counts_by_area(report, requirements),
         rows=rows,
         absent=absent,

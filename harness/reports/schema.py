@@ -102,6 +102,8 @@ class Run(_Part):
     command: str
     hypothesis_seed: str
     schedule: str
+    rehearsal: bool
+    """Whether it ran under emulation by the rules for cards."""
     shard: Shard | None
     started: str
     """ISO 8601, in UTC."""
@@ -153,11 +155,23 @@ class Case(_Part):
     """The features and allocator keys for want of which it was skipped."""
     hides: Literal["crashed", "hung"] | None = None
     """How it ended, if an expectation that names no failure has covered a crash or a hang."""
+    assumption: str | None = None
+    """An assumption of the model on which it rests, and which a probe refuted when it failed."""
     run: int | None = None
     """An index into runs."""
     seconds: float = 0
     comparisons: list[Comparison] = []
     failure: Failure | None = None
+
+
+class Observation(_Part):
+    """What one probe saw, beside what the device model does. It has no part in the verdict."""
+
+    id: str
+    outcome: Literal["agrees", "differs", "not run"]
+    model: str | None
+    seen: str
+    """If it was not run, the reason."""
 
 
 class Report(_Part):
@@ -174,3 +188,8 @@ class Report(_Part):
     counts: dict[Outcome, int]
     runs: list[Run] = Field(min_length=1)
     cases: list[Case]
+    assumptions: list[Observation]
+
+    @property
+    def had_device_model(self) -> bool:
+        return self.target != "hardware" and not any(run.rehearsal for run in self.runs)

@@ -16,7 +16,8 @@ def provenance_of(report: Report) -> list[str]:
         lines.append(f"its files: {build.files_hash}")
     for run in report.runs:
         shard = f" shard {run.shard.group} of {run.shard.splits}" if run.shard else ""
-        lines.append(f"ran{shard} at {run.started}, for {run.seconds:.0f} s, on the {report.target} target")
+        manner = ", as a rehearsal" if run.rehearsal else ""
+        lines.append(f"ran{shard} at {run.started}, for {run.seconds:.0f} s, on the {report.target} target{manner}")
         lines += [
             f"  {node.chip}, cards {node.cards}, driver {node.driver}, firmware {node.firmware}, CANN {node.cann}, "
             f"torch {node.torch}, torch_npu {node.torch_npu}, Python {node.python} on {node.architecture}"
@@ -28,6 +29,7 @@ def provenance_of(report: Report) -> list[str]:
 def _setup_of(report: Report) -> dict[str, str]:
     setup = {"suite": report.suite.content_hash, "target": report.target, "profile": report.verdict.profile}
     for run in report.runs:
+        setup["rehearsal"] = "yes" if run.rehearsal else "no"
         setup |= {name: "unset" if value is None else repr(value) for name, value in run.settings.items()}
     if report.build:
         setup |= {f"torch_npu's {name}": str(value) for name, value in report.build if name != "version"}

@@ -1,5 +1,6 @@
 """How a case stands to its build's baseline, and how that is put to a reader. This module needs no pydantic."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Literal
 
@@ -7,7 +8,15 @@ from ..catalogue.expectations.defects import known_defects, releases_that_show
 from ..support.text import counted
 
 Standing = Literal[
-    "new", "defect of another release", "stale", "inherited", "waived", "diagnostic", "fixed", "absent feature"
+    "new",
+    "defect of another release",
+    "stale",
+    "inherited",
+    "waived",
+    "diagnostic",
+    "fixed",
+    "absent feature",
+    "refuted assumption",
 ]
 EXCUSES: tuple[Standing, ...] = ("inherited", "diagnostic", "absent feature")
 """The suite's own data accounts for these, so they do not stand in the way of "conformant"."""
@@ -17,6 +26,10 @@ Owner = Literal["runtime", "absent feature", "broken runner", "suite"]
 def tally_of(new: int, fixed: int, inherited: int) -> str:
     """Sum up how a build differs from its baseline. `new` counts cases, and the others defects."""
     return f"{counted(new, 'new failure')}, {counted(fixed, 'defect')} fixed, {inherited} inherited"
+
+
+def tally_of_probes(outcomes: Counter[str]) -> str:
+    return f"{outcomes['agrees']} agree, {outcomes['differs']} differ, {outcomes['not run']} not run"
 
 
 def fixed_defects(standings: Iterable[tuple[Standing | None, str | None]]) -> list[str]:
@@ -33,10 +46,14 @@ def label_of(standing: Standing | None, owner: Owner) -> str:
     return "ours" if owner in ("suite", "broken runner") else "new"
 
 
-def explanation_of(standing: Standing | None, owner: Owner, defect: str | None, baseline: str | None) -> str:
+def explanation_of(
+    standing: Standing | None, owner: Owner, defect: str | None, baseline: str | None, assumption: str | None
+) -> str:
     """Say in a sentence whether a failure is new or ours. An inherited one is no failure."""
     if standing == "stale":
         return "Stale: the case passed, so the entry that expects it to fail should go."
+    if assumption:
+        return f"Ours: the case rests on the assumption {assumption}, and a probe has shown that to be wrong here."
     if owner == "suite":
         return "Ours: this looks like a fault of npu-cts or of its emulator, and says nothing about the build."
     if owner == "broken runner":

@@ -18,7 +18,9 @@ from .schema import FAILURES, Case, Report, Stack
 from .standing import EXCUSES
 from .verdict import summed_up
 
-_FLAG_OF_THE_MODEL = re.compile(r"--npu-(target[= ](emulated|reference)|chip|cann|perturb|check|dialect)\b")
+_FLAG_OF_THE_MODEL = re.compile(
+    r"--npu-(target[= ](emulated|reference)|chip|cann|driver|cards|perturb|check|dialect|rehearse)\b"
+)
 
 
 def contradictions_in(report: Report) -> Iterator[str]:
@@ -48,13 +50,16 @@ def _signs_of_no_hardware(report: Report) -> Iterator[str]:
     if report.stack and report.stack.torch_npu is None:
         yield "it tested the reference runtime"
     for run in report.runs:
+        if run.rehearsal:
+            yield "it was a rehearsal"
         if run.schedule != "none":
             yield f"it had the device model's schedule {run.schedule}"
         if flag := _FLAG_OF_THE_MODEL.search(run.command):
             yield f"its command has {flag[0]}"
         for node in run.nodes:
-            if node.cann.startswith("modelled"):
-                yield "its CANN is modelled"
+            for part, version in (("CANN", node.cann), ("driver", node.driver)):
+                if version.startswith("modelled"):
+                    yield f"its {part} is modelled"
             yield from (f"it had no {part}" for part in ("driver", "firmware") if getattr(node, part) == "none")
 
 
@@ -66,6 +71,7 @@ def departures_from(listed: Mapping[str, ListedCase], report: Report) -> Iterato
         )
         return
     cases = {case.id: case for case in report.cases}
+    listed = {name: each for name, each in listed.items() if not each.is_probe}
     yield from (f"{name} is missing" for name, each in listed.items() if name not in cases and not each.opt_in)
     for case in cases.values():
         if case.id not in listed or case.requirements != listed[case.id].requirements:
@@ -116,9 +122,7 @@ def _has_an_excuse(case: Case, listed: ListedCase, report: Report) -> bool:
         return False
     defect = known_defects()[case.defect] if case.defect in baseline.defects else None
     chips = {node.chip for run in report.runs for node in run.nodes}
-    return bool(
-        defect and defect.names(case.id) and defect.can_show(chips, stack.features, report.target != "hardware")
-    )
+    return bool(defect and defect.names(case.id) and defect.can_show(chips, stack.features, report.had_device_model))
 
 
 def faults_of_the_views(report: Report, folder: Path) -> Iterator[str]:

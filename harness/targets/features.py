@@ -12,9 +12,14 @@ _OF_THE_RUNTIME = {
     "graphify": ("graph-tree",),
     "compile_npugraphs": ("graph-tree",),
     "compile": ("graph-tree", "ascendc-backend"),
+    "npu_fused_infer_attention_score": ("fused-attention",),
+    "npu_fused_infer_attention_score_v2": ("fused-attention",),
+    "scaled_dot_product_attention": ("fused-attention",),
 }
 _OF_A_GROUP = {"get_coll_stream_id": ("coll-stream-id",), "get_p2p_stream_id": ("coll-stream-id",)}
-GUARDED_FEATURES = frozenset({"graph-tree", "ascendc-backend", "update-plan", "coll-stream-id", "value-wait"})
+GUARDED_FEATURES = frozenset(
+    {"graph-tree", "ascendc-backend", "update-plan", "coll-stream-id", "fused-attention", "value-wait"}
+)
 """A case can be skipped for these with no mark. `gate` looks after the last."""
 ALLOCATOR_KEYS = frozenset(keys_of(Dialect.C10_EXTENDED))
 """A case is skipped for these with no mark too, once torch_npu has refused one that the stack is known to lack."""

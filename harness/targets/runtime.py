@@ -112,7 +112,10 @@ class Runtime(Protocol):
         """Tell whether a wait for an external event that was never recorded holds its stream."""
 
     def available_streams(self) -> int:
-        """CANN's aclrtGetStreamAvailableNum, for the current device."""
+        """Call CANN's aclrtGetStreamAvailableNum, for the current device."""
+
+    def destroying_a_graph_frees_streams(self) -> bool:
+        """Ask CANN itself. It does not with a driver that pools queues."""
 
     def manual_seed(self, seed: int) -> None: ...
     def mem_get_info(self) -> tuple[int, int]: ...
@@ -120,7 +123,7 @@ class Runtime(Protocol):
         """Each segment has at least `is_expandable` and `blocks`, and each block `address`, `size` and `state`."""
 
     def set_allocator_settings(self, text: str) -> None:
-        """torch.npu.memory._set_allocator_settings."""
+        """Call torch.npu.memory._set_allocator_settings."""
 
     def memory_stats(self, device: int | None = None) -> Mapping[str, int]: ...
     def host_memory_stats(self) -> Mapping[str, int]: ...

@@ -85,7 +85,9 @@ class Nodes(Protocol):
 
 
 class Pool:
-    def __init__(self, target: Target, mode: str, dialect: str | None = None) -> None:
+    def __init__(self, target: Target, mode: str, dialect: str | None = None, rehearsed: bool = False) -> None:
+        self.has_device_model = target is not Target.HARDWARE and not rehearsed
+        """Whether the run may use what only a model can tell or do. Otherwise it follows the rules for cards."""
         self.fault: Fault | None = None
         self.leases: Leases | None = None
         self.nodes: Nodes | None = None
@@ -99,10 +101,6 @@ class Pool:
         self._fork_servers = ForkServers(target, mode)
         self._idle: list[PooledGroup] = []
         self._group_numbers = itertools.count()
-
-    @property
-    def has_device_model(self) -> bool:
-        return self._target is not Target.HARDWARE
 
     @property
     def has_lost_emulator(self) -> bool:
@@ -201,7 +199,7 @@ class Pool:
 
     def _late_names(self, environment: Mapping[str, str]) -> set[str]:
         # We cannot try whether a real CANN reads the visible cards when it is loaded.
-        cards_are_late = self._target is not Target.HARDWARE or self._mode == "spawn"
+        cards_are_late = self.has_device_model or self._mode == "spawn"
         return environment.keys() & (READ_AFTER_IMPORT | ({VISIBLE_VARIABLE} if cards_are_late else set()))
 
     def _placements(self, needs: Needs) -> Iterator[Placement]:

@@ -113,6 +113,11 @@ class Runner:
         self.policy = Policy()
         """For calls that do not say."""
 
+    @property
+    def cards(self) -> int:
+        """This is how many cards the run has, and so the most ranks that a call can have."""
+        return self._cards
+
     def __repr__(self) -> str:
         return "npu_fresh" if self._fresh else "npu_ranks"
 
@@ -157,8 +162,11 @@ class Runner:
         if logs:
             unset += _LOG_VARIABLES
         environment = environment_with({**dict.fromkeys(unset), **(env or {})})
-        machine = self._machine if schedule is None else replace(self._machine, schedule=schedule)
-        machine = replace(machine, checked=policy.looks)
+        machine = self._machine
+        if self._pool.has_device_model:
+            machine = replace(
+                machine, checked=policy.looks, schedule=machine.schedule if schedule is None else schedule
+            )
         if self._pool.fault is not None:
             machine = replace(machine, **_PATIENCE_WITH_FAULT)  # type: ignore[arg-type]
             timeout = min(timeout, _TIMEOUT_WITH_FAULT)

@@ -50,8 +50,8 @@ class Session:
     ) -> None:
         self.target = target
         # Forking after torch_npu's import has never been tried on a card.
-        self._mode = mode or ("spawn" if target is Target.HARDWARE else "fork")
-        self.pool = Pool(target, self._mode, dialect)
+        self._mode = mode or ("spawn" if target is Target.HARDWARE or machine.rehearsed else "fork")
+        self.pool = Pool(target, self._mode, dialect, machine.rehearsed)
         self.machine = machine
         self._cards_wanted = cards
         self._cluster = cluster
@@ -82,7 +82,7 @@ class Session:
             raise
         except Exception as error:
             raise SetupError(f"the {self.target.value} target is broken: {error}") from error
-        stack = replace(stack, has_device_model=self.pool.has_device_model)
+        stack = replace(stack, is_modelled=modelled is not None, has_device_model=self.pool.has_device_model)
         if stack.torch_npu is not None:
             stack = stack.held_to(baseline_for(stack.torch_npu, self._baseline))
 
@@ -93,7 +93,7 @@ class Session:
             raise SetupError(f"{len(cards)} cards are visible{within}, and the run needs {self._cards_wanted or 1}")
         cards = cards[: self._cards_wanted]
         # Each modelled case has a machine to itself. It leases only when asked to stay on certain cards.
-        if self.target is Target.HARDWARE or setting is not None:
+        if not self.pool.has_device_model or setting is not None:
             self.pool.leases = Leases(cards, self.target.value)
         if self._cluster:
             invitation = Invitation(self.target, self._mode, self.machine, self._cards_wanted, self._baseline)

@@ -1,13 +1,13 @@
 """The knobs of the device model. Importable without torch."""
 
 from dataclasses import dataclass
+from functools import cached_property
+
+from .stacks import CHIPS, DRIVER_WITH_POOLS, Platform
 
 ADDRESS_SPACE = 4 << 40
 """The size of the sparse file that holds all of a machine's memory."""
 NAMED_SCHEDULES = ("awaited-first", "others-first", "at-once")
-CHIPS = {"910B": "Ascend910B3", "950": "Ascend950"}
-"""And the name that CANN gives each."""
-CANN_VERSIONS = WITHOUT_VALUE_WAITS, _, _WITHOUT_PADDING = ("8.1.RC1", "8.5.0", "9.1.0")
 
 
 def parse_schedule(text: str) -> str | int:
@@ -20,8 +20,13 @@ def parse_schedule(text: str) -> str | int:
 
 @dataclass(frozen=True)
 class MachineConfig:
-    cards: int = 8
-    card_bytes: int = 64 << 30
+    chip: str = "910B"
+    cann: str = "8.5.0"
+    driver: str = DRIVER_WITH_POOLS
+    cards: int = 0
+    """If this or one of the next two is 0, it is the chip's."""
+    card_bytes: int = 0
+    streams_per_card: int = 0
     schedule: str | int = "awaited-first"
     """One of NAMED_SCHEDULES, or the seed of a random legal order."""
     queue_depth: int = 2048
@@ -36,17 +41,15 @@ class MachineConfig:
     """Whether it looks for races, and keeps a timeline."""
     timeline_tasks: int = 10_000
     """How many of the last tasks the timeline keeps."""
-    streams_per_card: int = 2048
-    chip: str = "910B"
-    cann: str = "8.5.0"
+    rehearsed: bool = False
+    """Whether it gives only what a card would."""
     plugins: tuple[str, ...] = ()
     """The modules that declare a user's own operators."""
 
-    @property
-    def padding(self) -> int:
-        """What a kernel may touch past the end of a tensor, and so what an allocator must add."""
-        return 0 if (self.chip, self.cann) == ("950", _WITHOUT_PADDING) else 32
+    def __post_init__(self) -> None:
+        for name in ("cards", "card_bytes", "streams_per_card"):
+            object.__setattr__(self, name, getattr(self, name) or getattr(CHIPS[self.chip], name))
 
-    @property
-    def has_value_waits(self) -> bool:
-        return self.cann != WITHOUT_VALUE_WAITS
+    @cached_property
+    def platform(self) -> Platform:
+        return Platform(CHIPS[self.chip].soc_name, self.cann, self.driver)

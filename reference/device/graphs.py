@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -92,6 +93,8 @@ class Graph:
         self.mode = mode
         self.thread = thread
         self.capturing = True
+        self.replays_end: deque[Point] = deque()
+        """These are the ends of its replays that may not have finished."""
         self.pools: frozenset[Hashable] | None = None
         """The caching allocator's private pools that the capture was given or allocated from, if that is known."""
         self.lanes: dict[Stream, list[Task | CapturedPoint]] = {origin: []}
@@ -144,6 +147,11 @@ class Graph:
             # To CANN a record is a task, so even a spare one after the join leaves a side stream unjoined.
             reason = f"{stream.name} ends with an event record that nothing waits for"
             require(stream is self.origin or stream not in self._unawaited, reason, Code.STREAM_UNJOINED)
+
+    def note_replay(self, end: Point) -> None:
+        while self.replays_end and self.replays_end[0].reached:
+            self.replays_end.popleft()
+        self.replays_end.append(end)
 
     def instantiate(self, start: Point) -> dict[Stream, list[Task]]:
         """Make new streams and their tasks for one replay that begins at `start`. The origin's comes first."""

@@ -16,7 +16,10 @@ from .findings import Origin
 from .graphs import CapturedPoint, CaptureMode, Graph, TaskGroup
 from .machine import Machine
 from .spans import Span
+from .stream_supply import StreamSupply
 from .tasks import Kernel, Point, Stream, Task, Timestamp, WaitFor
+
+_SECONDS_FOR_A_RUNNING_GRAPH = 10
 
 
 @dataclass(eq=False)
@@ -27,6 +30,8 @@ class Event:
     stamp: Timestamp | None = None
     housekeeping: bool = False
     """It is an allocator's, whose queries tell the program nothing."""
+    is_interprocess: bool = False
+    """Such an event is a flag in memory, for which any card can wait."""
 
 
 class Host:
@@ -50,8 +55,7 @@ class Host:
             self._checked = machine.checker.host_came(self._track) if machine.checker else None
         self._locate = locate if machine.checker else lambda: None
         self._devices: dict[Stream, int] = {}
-        self._stream_users: dict[Stream | Graph, tuple[int, int]] = {}
-        """The card of each, and how many of that card's streams it holds."""
+        self._supply = StreamSupply(machine)
         self._unnamed: set[Stream] = set()
         self._lanes: WeakSet[Stream] = WeakSet()
         self._captures: dict[Stream, Graph] = {}
@@ -81,8 +85,7 @@ class Host:
             self.gone = True
             ended = DeviceError(Code.TASK_FAILED, f"{self.name} has ended")
             self.machine.abandon([*self._devices, *self._lanes], ended, is_orderly=True)
-            for user in list(self._stream_users):
-                self._release_streams(user)
+            self._supply.release_all()
             if self.machine.checker:
                 self.machine.checker.host_left(self._track)
 
@@ -91,7 +94,7 @@ class Host:
     def create_stream(self, device: int, label: str | None = None) -> Stream:
         stream = Stream(Track(label or f"stream #{next(self._stream_numbers)}", self._track, self.card(device)))
         with self.machine.lock:
-            self._take_stream(stream, device)
+            self._supply.take(stream, self.card(device))
             self._devices[stream] = device
             if label is None:
                 self._unnamed.add(stream)
@@ -103,7 +106,7 @@ class Host:
         stream.track.label, stream.track.is_process_groups = label, is_process_groups
 
     def available_streams(self, device: int) -> int:
-        return self.machine.config.streams_per_card - self.machine.streams_taken[self.card(device)]
+        return self._supply.available(self.card(device))
 
     def destroy_stream(self, stream: Stream) -> None:
         with self.machine.lock:
@@ -112,7 +115,7 @@ class Host:
             )
             self._unnamed.discard(stream)
             del self._devices[stream]
-            self._release_streams(stream)
+            self._supply.release(stream)
 
     def launch(self, stream: Stream, task: Task, may_block: bool = True) -> None:
         task.check(self.memory)
@@ -181,11 +184,13 @@ class Host:
             if isinstance(point, Point):
                 reason = f"{stream.name} is capturing, and cannot wait for an event from outside the capture"
                 require(stream not in self._captures, reason, Code.CAPTURE_DEPENDENCY)
-                self.launch(stream, WaitFor(point))
+                is_from_another_card = point.stream.track.card != stream.track.card and not event.is_interprocess
+                if self.machine.config.platform.has_cross_card_waits or not is_from_another_card:
+                    self.launch(stream, WaitFor(point))
             elif point is not None and point.graph.capturing:
                 # This is how a side stream joins a capture.
                 if stream not in point.graph.lanes:
-                    self._take_stream(point.graph, self._devices[stream])
+                    self._supply.take_for_lane(point.graph, self.card(self._devices[stream]))
                 graph = self._captures.setdefault(stream, point.graph)
                 require(graph is point.graph, "one capture cannot wait for another", Code.CAPTURE_CONFLICT)
                 graph.add(stream, point)
@@ -217,7 +222,7 @@ class Host:
             self._refuse_if_capturing([stream])
             name = f"graph #{next(self._graph_numbers)} of {self.name}"
             graph = Graph(name, stream, mode, threading.get_ident())
-            self._take_stream(graph, self._devices[stream])
+            self._supply.take_for_lane(graph, self.card(self._devices[stream]))
             self._captures[stream] = graph
             if self._checked:
                 self._catch_up(stream.track.card)
@@ -239,9 +244,14 @@ class Host:
             return graph
 
     def destroy_graph(self, graph: Graph) -> None:
-        """Until now it has held a stream of the card for each of its lanes."""
+        """Give its streams back. With pooled queues they stay in the pool, and its replays must end first."""
         with self.machine.lock:
-            self._release_streams(graph)
+            if self.machine.config.platform.pools_queues:
+                ends = [each for each in graph.replays_end if each.stream.failure is None]
+                has_ended = self.machine.wait_at_most(ends, _SECONDS_FOR_A_RUNNING_GRAPH)
+                require(has_ended, f"{graph.name} is still running", Code.GRAPH_RUNNING)
+                self.machine.seen_by(self._track, ends)
+            self._supply.release(graph)
 
     def replay(self, graph: Graph, stream: Stream) -> None:
         with self.machine.lock:
@@ -253,6 +263,7 @@ class Host:
             origin, tasks = next(iter(lanes.items()))
             finished = WaitFor(origin.point(len(tasks)), "the end of a replay")
             self._lanes.update(lanes)
+            graph.note_replay(finished.point)
             for lane, tasks in lanes.items():
                 self.machine.enqueue(lane, tasks, line)
             self.machine.enqueue(stream, [finished], line)
@@ -385,16 +396,6 @@ class Host:
         if reached := self.machine.poll(points):
             self.machine.seen_by(self._track, points)
         return reached
-
-    def _take_stream(self, user: Stream | Graph, device: int) -> None:
-        require(self.available_streams(device) > 0, "the card has no stream left", Code.OUT_OF_STREAMS)
-        card, held = self._stream_users.get(user, (self.card(device), 0))
-        self._stream_users[user] = card, held + 1
-        self.machine.streams_taken[card] += 1
-
-    def _release_streams(self, user: Stream | Graph) -> None:
-        card, held = self._stream_users.pop(user, (0, 0))
-        self.machine.streams_taken[card] -= held
 
     def _active_capture(self, stream: Stream) -> Graph:
         require(stream in self._captures, f"{stream.name} is not capturing", Code.STREAM_NOT_CAPTURED)

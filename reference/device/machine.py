@@ -30,6 +30,9 @@ class Machine:
         self._stuck: list[tuple[Track, str]] = []
         self.checker = Checker(self.memory, self.config.timeline_tasks) if self.config.checked else None
 
+    def close(self) -> None:
+        """This machine runs only on the threads of its hosts, so it has nothing to stop."""
+
     def is_full(self, stream: Stream) -> bool:
         return len(stream.queue) >= self.config.queue_depth
 
@@ -67,6 +70,11 @@ class Machine:
                     return False
                 self._step(chosen)
             return True
+
+    def wait_at_most(self, points: Sequence[Point], seconds: float) -> bool:
+        """Tell whether the points were reached in time. Unlike `wait`, this gives up on no stream."""
+        with self.lock:
+            return self.lock.wait_for(lambda: self.poll(points), seconds)
 
     def wait(self, points: Sequence[Point]) -> None:
         with self.lock:

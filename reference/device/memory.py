@@ -45,6 +45,7 @@ class TensorView:
 class Memory:
     def __init__(self, card_bytes: int, perturbed: bool = False) -> None:
         self.card_bytes = card_bytes
+        self.poisons = True
         self.rounded = Rounding(perturbed)
         """What a kernel stores, given what it has computed."""
         self.file = sparse_file()
@@ -156,7 +157,8 @@ class Memory:
         return found
 
     def poison(self, span: Span) -> None:
-        self.fill(Span(span.address, min(span.size, POISON_LIMIT)), 0xFF)
+        if self.poisons:
+            self.fill(Span(span.address, min(span.size, POISON_LIMIT)), 0xFF)
 
     def discard(self, span: Span) -> None:
         """Give the pages back to the operating system."""

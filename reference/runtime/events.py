@@ -60,7 +60,7 @@ class Event:
 
         The host does not wait. The stream may be on any device, and the record must reach the device before the
         wait does, or the wait finds nothing to wait for. Here both are issued at once. torch_npu has a task queue
-        for each device, in which a record can lag behind.
+        for each device, in which a record can lag behind. Before CANN 9.2 a wait for another device holds nothing.
 
         During a capture, the device model makes a stream that waits for a captured event part of the capture. That
         is how a graph forks to a side stream, which must be joined again before the capture ends.

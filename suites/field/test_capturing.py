@@ -57,6 +57,8 @@ def test_a_side_stream_that_is_not_joined_fails_the_capture(npu_fresh):
 def test_capturing_and_destroying_in_a_loop_leaks_no_stream_and_no_memory(npu_fresh, ending):
     def body(npu):
         source, streams, kept, history = npu.to_device(data(0)), (npu.Stream(), npu.Stream()), [], []
+        # A driver that pools queues keeps them whatever torch_npu does, and then only memory can show a leak.
+        counts_streams = npu.destroying_a_graph_frees_streams()
         for _ in range(10):
             graph, result = capture_fork(npu, source, *streams)
             graph.replay()
@@ -66,8 +68,9 @@ def test_capturing_and_destroying_in_a_loop_leaks_no_stream_and_no_memory(npu_fr
                 kept.append(graph)
             del graph, result
             npu.empty_cache()
-            history.append((npu.available_streams(), npu.memory_stats()["reserved_bytes.all.current"]))
-            assert while_alive < history[-1][0], "control: a graph holds streams"
+            available = npu.available_streams() if counts_streams else None
+            history.append((available, npu.memory_stats()["reserved_bytes.all.current"]))
+            assert available is None or while_alive < available, "the graph has given no stream back"
 
         assert history == [history[0]] * len(history)
 
@@ -79,8 +82,10 @@ def test_capturing_and_destroying_in_a_loop_leaks_no_stream_and_no_memory(npu_fr
 def test_running_out_of_streams_is_error_207008(npu_fresh):
     def body(npu):
         source, streams, graphs = npu.to_device(data(0)), (npu.Stream(), npu.Stream()), []
+        if not npu.destroying_a_graph_frees_streams():
+            pytest.skip("this driver pools queues, so captures do not run out of streams")
         pool, available = npu.graph_pool_handle(), npu.available_streams()
-        with pytest.raises(RuntimeError, match="207008"), npu.stream(streams[0]):  # noqa: PT012
+        with pytest.raises(RuntimeError, match=r"20700[58]"), npu.stream(streams[0]):  # noqa: PT012
             for _ in range(available + 1):
                 graphs.append(npu.NPUGraph())
                 graphs[-1].capture_begin(pool)

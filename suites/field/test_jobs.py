@@ -54,7 +54,7 @@ def test_a_stream_built_from_a_collectives_id_orders_work(npu_ranks):
             with npu.stream(reader):
                 seen = tensor.clone()
         reader.synchronize()
-        assert_close(seen, total(), EXACT)
+        assert_close(seen, total(npu), EXACT)
         work.wait()
 
     npu_ranks(body, ranks=2, env=NOT_BLOCKING)

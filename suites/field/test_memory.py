@@ -51,7 +51,7 @@ def test_a_tensor_freed_before_its_collective_runs_still_gives_its_share(npu_fre
 
         assert_close(bystander, share_of(npu.rank, 5), EXACT)
         if npu.rank == 1:
-            assert_close(tensor, total(), EXACT)
+            assert_close(tensor, total(npu), EXACT)
 
     npu_fresh(body, ranks=2, env=DEFAULTS)
 

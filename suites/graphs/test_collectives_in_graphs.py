@@ -4,6 +4,7 @@ import pytest
 
 from npu_cts.fixtures import EXACT, NOT_BLOCKING, SCHEDULES, assert_close, gate
 from npu_cts.suites.graphs.graphed import data
+from npu_cts.suites.streams.shares import every_card
 
 pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_requirement("graph.collectives")]
 
@@ -17,8 +18,11 @@ def from_0_to_1(npu, group, tensor):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize(("exchange", "senders"), [(all_reduce, (0, 1)), (from_0_to_1, (0,))], ids=["sum", "transfer"])
+@pytest.mark.parametrize(("exchange", "senders"), [(all_reduce, None), (from_0_to_1, (0,))], ids=["sum", "transfer"])
 def test_each_replay_exchanges_what_its_ranks_have_computed(npu_ranks, exchange, senders, schedule):
+    ranks = 2 if senders else every_card(npu_ranks)
+    senders = senders or range(ranks)
+
     def body(npu):
         group, source, graph = npu.new_group(), npu.to_device(data(0)), npu.NPUGraph()
         inputs = [npu.to_device(data(step + 100 * npu.rank)) for step in range(3)]
@@ -38,4 +42,4 @@ def test_each_replay_exchanges_what_its_ranks_have_computed(npu_ranks, exchange,
         for step, output in enumerate(outputs):
             assert_close(output, sum(data(step + 100 * rank) for rank in senders) * 2 + 1, EXACT)
 
-    npu_ranks(body, ranks=2, schedule=schedule, env=NOT_BLOCKING)
+    npu_ranks(body, ranks=ranks, schedule=schedule, env=NOT_BLOCKING)

@@ -2,19 +2,26 @@
 
 from npu_cts.fixtures import EXACT, assert_close, torch
 
+MOST_RANKS = 16
+
+
+def every_card(runner):
+    """Return as many ranks as the run has cards. With one card that is still two, so that the case is skipped."""
+    return min(max(runner.cards, 2), MOST_RANKS)
+
 
 def share_of(rank, scale=1):
-    return torch.arange(1, 9, dtype=torch.int32) * 10**rank * scale
+    return torch.arange(1, 9, dtype=torch.int32) * 2**rank * scale
 
 
-def total(scale=1, ranks=(0, 1)):
-    return sum(share_of(rank, scale) for rank in ranks)
+def total(npu, scale=1, ranks=None):
+    return sum(share_of(rank, scale) for rank in ranks or range(npu.world_size))
 
 
-def check_all_reduce(npu, group, scale=1, ranks=(0, 1)):
+def check_all_reduce(npu, group, scale=1, ranks=None):
     tensor = npu.to_device(share_of(npu.rank, scale))
     group.all_reduce(tensor)
-    assert_close(tensor, total(scale, ranks), EXACT, "the sum over ranks")
+    assert_close(tensor, total(npu, scale, ranks), EXACT, "the sum over ranks")
 
 
 def transfer(npu, group, sender):

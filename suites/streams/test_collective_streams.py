@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from npu_cts.fixtures import EXACT, NOT_BLOCKING, SCHEDULES, assert_close, gate, torch
 from npu_cts.fixtures.properties import across_processes
 from npu_cts.harness.assertions.symptoms import symptom_of
-from npu_cts.suites.streams.shares import check_all_reduce, draws_by, share_of, total, transfer
+from npu_cts.suites.streams.shares import check_all_reduce, draws_by, every_card, share_of, total, transfer
 
 pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("coll-stream-id")]
 either_order = pytest.mark.parametrize("ask_first", [True, False], ids=["asked-first", "collective-first"])
@@ -27,7 +27,7 @@ def test_the_id_never_changes(npu_ranks, ask_first):
         assert ids == [ids[0]] * len(ids)
         assert ids[0] not in (-1, npu.default_stream().stream_id)
 
-    npu_ranks(body, ranks=2)
+    npu_ranks(body, ranks=every_card(npu_ranks))
 
 
 @pytest.mark.npu_requirement("collective.one-id")
@@ -36,7 +36,7 @@ def test_asking_again_draws_no_stream(npu_ranks):
         group = npu.new_group()
         assert [draws_by(npu, lambda: group.get_coll_stream_id(npu.device)) for _ in range(3)] == [1, 0, 0]
 
-    npu_ranks(body, ranks=2, env={"TORCH_HCCL_HIGH_PRIORITY": None})
+    npu_ranks(body, ranks=every_card(npu_ranks), env={"TORCH_HCCL_HIGH_PRIORITY": None})
 
 
 @either_order
@@ -60,10 +60,10 @@ def test_collectives_run_on_the_stream_of_that_id(npu_ranks, ask_first, schedule
         its_stream.synchronize()
         work.wait()
 
-        assert_close(seen_on_its_stream, total(), EXACT, "the tensor, as later work on that stream saw it")
-        assert_close(tensor, total(), EXACT, "the sum of what earlier work on that stream wrote")
+        assert_close(seen_on_its_stream, total(npu), EXACT, "the tensor, as later work on that stream saw it")
+        assert_close(tensor, total(npu), EXACT, "the sum of what earlier work on that stream wrote")
 
-    npu_ranks(body, ranks=2, schedule=schedule, env=NOT_BLOCKING)
+    npu_ranks(body, ranks=every_card(npu_ranks), schedule=schedule, env=NOT_BLOCKING)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -79,9 +79,9 @@ def test_a_collective_is_ordered_with_the_callers_stream(npu_ranks, schedule):
             group.all_reduce(tensor, async_op=True).wait()
             doubled = tensor * 2
 
-        assert_close(doubled, total(scale=2), EXACT)
+        assert_close(doubled, total(npu, scale=2), EXACT)
 
-    npu_ranks(body, ranks=2, schedule=schedule, env=NOT_BLOCKING)
+    npu_ranks(body, ranks=every_card(npu_ranks), schedule=schedule, env=NOT_BLOCKING)
 
 
 @pytest.mark.npu_requirement("collective.wait")
@@ -100,9 +100,9 @@ def test_wait_holds_the_current_stream_and_no_other(npu_ranks):
             assert not waiter.query()
         waiter.synchronize()
 
-        assert_close(doubled, total(scale=2), EXACT)
+        assert_close(doubled, total(npu, scale=2), EXACT)
 
-    npu_ranks(body, ranks=2, env={**NOT_BLOCKING, "TORCH_HCCL_HIGH_PRIORITY": None})
+    npu_ranks(body, ranks=every_card(npu_ranks), env={**NOT_BLOCKING, "TORCH_HCCL_HIGH_PRIORITY": None})
 
 
 @either_order
@@ -117,7 +117,7 @@ def test_the_variable_chooses_the_pool(npu_ranks, ask_first, setting):
         high, normal = ({npu.Stream(priority=each).stream_id for _ in range(32)} for each in (-1, 0))
         assert group.get_coll_stream_id(npu.device) in (high if setting == "1" else normal)
 
-    npu_ranks(body, ranks=2, env={"TORCH_HCCL_HIGH_PRIORITY": setting})
+    npu_ranks(body, ranks=every_card(npu_ranks), env={"TORCH_HCCL_HIGH_PRIORITY": setting})
 
 
 @pytest.mark.npu_requirement("stream.sync-launch-pool")
@@ -129,7 +129,7 @@ def test_a_first_collective_on_a_sync_launch_stream_takes_another_of_them(npu_ra
         pool = {npu.SyncLaunchStream().stream_id for _ in range(4)}
         assert group.get_coll_stream_id(npu.device) in pool - {caller.stream_id}
 
-    npu_ranks(body, ranks=2)
+    npu_ranks(body, ranks=every_card(npu_ranks))
 
 
 @pytest.mark.npu_requirement("collective.groups-differ")
@@ -141,7 +141,7 @@ def test_groups_share_a_stream_only_if_they_share_a_buffer_name(npu_fresh):
         ids = [group.get_coll_stream_id(npu.device) for group in groups]
         assert [ids.index(each) for each in ids] == [0, 1, 0, 3]
 
-    npu_fresh(body, ranks=2)
+    npu_fresh(body, ranks=every_card(npu_fresh))
 
 
 @pytest.mark.npu_requirement("collective.asking-changes-nothing")
@@ -163,7 +163,7 @@ def test_after_an_early_answer_the_first_collective_draws_nothing(npu_ranks):
         with symptom_of("early-id-costs-two-slots", only_if=draws == 1):
             assert draws == 0, f"{draws} more slots taken"
 
-    npu_ranks(body, ranks=2, env={"TORCH_HCCL_HIGH_PRIORITY": None})
+    npu_ranks(body, ranks=every_card(npu_ranks), env={"TORCH_HCCL_HIGH_PRIORITY": None})
 
 
 @pytest.mark.npu_requirement("collective.current-device")
@@ -175,7 +175,7 @@ def test_a_device_with_no_index_is_the_current_one(npu_ranks):
         with symptom_of("id-for-device-without-index"):
             assert asked == group.get_stream_id(), "no collective runs on that stream"
 
-    npu_ranks(body, ranks=2)
+    npu_ranks(body, ranks=every_card(npu_ranks))
 
 
 @pytest.mark.npu_requirement("collective.ids-survive-abort")
@@ -222,4 +222,4 @@ def test_each_group_keeps_its_own_id_in_any_order(npu_ranks, steps, draws_betwee
         assert [len(each) for each in ids] == [1, 1, 1]
         assert len(set.union(*ids)) == 3
 
-    npu_ranks(body, ranks=2)
+    npu_ranks(body, ranks=every_card(npu_ranks))

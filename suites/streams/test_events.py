@@ -86,7 +86,10 @@ def test_a_wait_follows_the_record_before_it_and_no_later_one(npu_ranks):
 
 @pytest.mark.parametrize("home", [0, 1])
 @pytest.mark.npu_requirement("event.misuse")
-def test_an_event_keeps_its_device_and_another_can_wait_for_it(npu_ranks, home):
+def test_an_event_keeps_its_device_and_another_can_wait_for_it(npu_ranks, npu_stack, home):
+    """Any CANN accepts the wait, but an older one lets the stream run on."""
+    is_held = "cross-card-wait" in npu_stack.features
+
     def body(npu):
         npu.set_device(home)
         event, elsewhere = npu.Event(), npu.Stream(device=1 - home)
@@ -97,13 +100,14 @@ def test_an_event_keeps_its_device_and_another_can_wait_for_it(npu_ranks, home):
             # This also gets the record out of the host's queue. The next case is about one that is still in it.
             assert not npu.current_stream().query()
             elsewhere.wait_event(event)
-            assert not elsewhere.query()
+            if is_held:
+                assert not elsewhere.query()
         elsewhere.synchronize()
 
     npu_ranks(body, cards=2, env=NOT_BLOCKING)
 
 
-@pytest.mark.npu_needs("value-wait")
+@pytest.mark.npu_needs("value-wait", "cross-card-wait")
 @pytest.mark.npu_requirement("event.orders-devices")
 def test_a_wait_on_another_device_does_not_overtake_the_record(npu_ranks):
     def body(npu):
@@ -200,8 +204,9 @@ def test_a_refused_wait_does_not_hold_its_stream(npu_fresh):
         event.wait(first)
         with pytest.raises(RuntimeError, match="multiple wait operations"):
             event.wait(second)
+        is_free = second.query()
+        event.record(opener)  # No stream is left waiting, as nothing says what a card would do with it.
         with symptom_of("refused-wait-is-queued"):
-            assert second.query(), "the refused wait holds its stream"
-        event.record(opener)
+            assert is_free, "the refused wait holds its stream"
 
     npu_fresh(body, env=NOT_BLOCKING)

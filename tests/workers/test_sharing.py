@@ -72,7 +72,8 @@ def test_2_4_and_8_ranks_meet_without_a_port(project, target):
 
 
 @pytest.mark.parametrize(
-    ("setting", "cards"), [(None, [0, 1, 2]), ("2,0", [2, 0]), ("1,9,2", [1]), ("1,x", [1]), ("1,1", [1]), ("", [])]
+    ("setting", "cards"),
+    [(None, [0, 1, 2]), ("0,2", [0, 2]), ("2,0", []), ("1,9,2", [1]), ("1,x", [1]), ("1,1", []), ("", [])],
 )
 def test_visible_cards(setting, cards):
     assert visible_cards(setting, installed=3) == cards

@@ -1,13 +1,14 @@
 """The catalogue of requirements that the cases name: one file for each area."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from ...support.data import read_toml
 
-AREAS = ("graphs", "streams", "allocators", "field")
+AREAS = ("graphs", "streams", "allocators", "field", "probes")
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,13 @@ class Requirement:
     text: str
     source: str
     """Where upstream has this behaviour, under torch_npu/ unless it says otherwise."""
-    level: Literal["must", "diagnostic"] = "must"
-    """A diagnostic is log wording or id numbers: no ground for failing a build that is no known release."""
+    level: Literal["must", "diagnostic", "assumption"] = "must"
+    """A diagnostic is log wording or id numbers: no ground for failing a build that is no known release.
+
+    An assumption is about CANN, and is required of no one: it is what the device model takes to be true.
+    """
+    supports: Sequence[str] = ()
+    """For an assumption, these are the requirements whose cases rest on it."""
 
 
 @functools.cache

@@ -44,7 +44,14 @@ class _Progress:
 @stack_options
 @click.argument("arguments", nargs=-1, metavar="[-- PYTEST_ARGUMENT...]")
 def matrix(
-    versions: tuple[str, ...], pythons: tuple[str, ...], form: str, chip: str, cann: str, arguments: tuple[str, ...]
+    versions: tuple[str, ...],
+    pythons: tuple[str, ...],
+    form: str,
+    chip: str,
+    cann: str,
+    driver: str,
+    cards: int | None,
+    arguments: tuple[str, ...],
 ) -> None:
     """Run the suites on several releases of torch_npu under emulation, and show requirement by release.
 
@@ -60,6 +67,7 @@ def matrix(
     if missing := [each for each in pythons if shutil.which(each) is None]:
         raise SetupError(f"{missing[0]!r} is not a program that can be run")
     options = [*arguments, "--npu-target=emulated", f"--npu-chip={chip}", f"--npu-cann={cann}"]
+    options += [f"--npu-driver={driver}", *([f"--npu-cards={cards}"] if cards else [])]
 
     def column_of(label: str) -> Column:
         progress = _Progress(label)

@@ -3,12 +3,11 @@
 import json
 from pathlib import Path
 
-from npu_cts.reference.device.config import CHIPS
 from npu_cts.reference.device.errors import Code, require
 
 from ..clients import Caller, serves
 
-_DRIVER_PACKAGE, _DRIVER_VERSION = 7, "25.5.0"
+_DRIVER_PACKAGE = 7
 _CUBE_CORES, _VECTOR_CORES, _L2_BYTES = 20, 40, 192 << 20
 _FIRST_CONTEXT = 0xC000
 
@@ -22,12 +21,13 @@ def initialise(caller: Caller, config_path: str | None) -> None:
 
 @serves("aclrtGetSocName")
 def chip_name(caller: Caller) -> str:
-    return CHIPS[caller.host.machine.config.chip]
+    return caller.host.machine.config.platform.soc_name
 
 
 @serves("aclsysGetCANNVersion", "aclsysGetVersionStr")
 def version(caller: Caller, package: int | None = None) -> bytes:
-    return (_DRIVER_VERSION if package == _DRIVER_PACKAGE else caller.host.machine.config.cann).encode() + b"\0"
+    config = caller.host.machine.config
+    return (config.driver if package == _DRIVER_PACKAGE else config.cann).encode() + b"\0"
 
 
 @serves("aclrtGetDeviceCount")

@@ -78,7 +78,7 @@ AnyEvent = Event | InterprocessEvent | _ExternalEvent
 def create_event(caller: Caller, flags: int) -> AnyEvent:
     if flags & _INTERPROCESS_EVENT:
         require(flags == _INTERPROCESS_EVENT, "ACL_EVENT_IPC goes with no other flag")
-        return InterprocessEvent(Event())
+        return InterprocessEvent(Event(is_interprocess=True))
     if not flags & _EXTERNAL_EVENT:
         return Event(housekeeping=flags == _PROGRESS_EVENT)
     flag = allocate(caller, FLAG_BYTES)
@@ -131,12 +131,19 @@ def elapsed_time(caller: Caller, start: Event, end: Event) -> float:
     return caller.host.elapsed_milliseconds(start, end)
 
 
+def _require_value_waits(caller: Caller) -> None:
+    platform = caller.host.machine.config.platform
+    require(platform.has_value_waits, f"the {platform.soc_name} has no value waits", Code.NOT_SUPPORTED)
+
+
 @serves("aclrtValueWait")
 def wait_for_value(caller: Caller, address: int, value: int, comparison: int, stream: Stream) -> None:
+    _require_value_waits(caller)
     caller.host.launch(stream, ValueWait(address, value, Comparison(comparison)))
 
 
 @serves("aclrtValueWrite")
 def write_value(caller: Caller, address: int, value: int, stream: Stream) -> None:
+    _require_value_waits(caller)
     require(address % FLAG_BYTES == 0, f"flag {address:#x} is not aligned")
     caller.host.launch(stream, ValueWrite(address, value))

@@ -27,7 +27,7 @@ _LETTERS = {"str": "s", "tensor": "t", "tensors": "l"}
 
 
 def source(config: MachineConfig) -> str:
-    absent = () if config.has_value_waits else VALUE_WAIT_CALLS
+    absent = () if config.platform.exports_value_waits else VALUE_WAIT_CALLS
     sizes = "".join(f"case {code}: return {size}; " for code, (_, size) in ACL_DTYPES.items())
     in_a_library = " || ".join(f'strstr(path, "{each}")' for each in LIBRARY_PATHS)
     operators, stand_ins, _ = exports(config.plugins)

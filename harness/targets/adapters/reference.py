@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from npu_cts.reference.device.collectives import Communicator
-from npu_cts.reference.device.config import CHIPS
 from npu_cts.reference.device.findings import Finding
 from npu_cts.reference.device.host import Host
 from npu_cts.reference.device.machine import Machine
@@ -118,6 +117,9 @@ class ReferenceRuntime:
         self._core.finalizers.run_postponed()
         return self._core.host.available_streams(self.current_device())
 
+    def destroying_a_graph_frees_streams(self) -> bool:
+        return not self._core.host.machine.config.platform.pools_queues
+
     def manual_seed(self, seed: int) -> None:
         self._core.generator(self.current_device()).manual_seed(seed)
 
@@ -222,5 +224,8 @@ class Backend:
 
     def probe(self) -> Stack:
         cards, keys = self._runtimes[0].device_count(), frozenset(keys_of(self._dialect))
-        config, features = self._machine.config, frozenset(FEATURES)
-        return Stack(torch.__version__, None, cards, features, self._dialect, keys, CHIPS[config.chip], config.padding)
+        platform, features = self._machine.config.platform, frozenset(FEATURES)
+        if not platform.has_cross_card_waits:
+            features -= {"cross-card-wait"}
+        beneath = platform.soc_name, platform.padding, platform.cann, platform.driver
+        return Stack(torch.__version__, None, cards, features, self._dialect, keys, *beneath)

@@ -6,7 +6,6 @@ import functools
 import importlib
 import mmap
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ import torch.distributed as dist
 import torch_npu
 
 from npu_cts.reference.device.findings import Finding
+from npu_cts.reference.device.stacks import Platform, series_of
 from npu_cts.reference.runtime.alloc_conf import Dialect, keys_of
 
 from ...catalogue.stack import Stack
@@ -24,7 +24,7 @@ from ...emulator.shim import MARKER_SYMBOL
 from ...emulator.signatures import VALUE_WAIT_CALLS
 from ...emulator.triton import stand_in
 from ...support.errors import SetupError
-from .. import Target
+from .. import Target, cann
 from ..runtime import Model, Runtime
 from . import Placement, carrying, has_ascendc, has_triton_ascend
 
@@ -61,19 +61,16 @@ def _cann_is_at_least(version: str) -> bool:
     return bool(torch_npu.npu.utils._is_gte_cann_version(version, "CANN"))
 
 
-def _has_expandable_pinned_memory() -> bool:
+def _has_expandable_pinned_memory(platform: Platform) -> bool:
     """Apply torch_npu's own rule. Where it fails, the key is accepted, and turned off with a warning."""
-    driver = [int(each) for each in re.findall(r"[0-9]+", torch_npu.npu.utils.get_cann_version("DRIVER"))[:2]]
-    return _cann_is_at_least("8.5.0") and (driver >= [25, 5] or _chip_and_padding()[0].startswith("Ascend950"))
+    has_driver = series_of(platform.driver) >= (25, 5) or platform.soc_name.startswith("Ascend950")
+    return _cann_is_at_least("8.5.0") and has_driver
 
 
-def _chip_and_padding() -> tuple[str, int]:
-    """Return the chip's name and the padding. From the 950 and CANN 9.1 on, kernels stay inside their tensors."""
-    name_of_chip = _cann().aclrtGetSocName
+def _platform() -> Platform:
+    name_of_chip, version_of = _cann().aclrtGetSocName, torch_npu.npu.utils.get_cann_version
     name_of_chip.restype = ctypes.c_char_p
-    chip = (name_of_chip() or b"unknown").decode()
-    exact = chip.startswith("Ascend950") and _cann_is_at_least("9.1.0")
-    return chip, 0 if exact else 32
+    return Platform((name_of_chip() or b"unknown").decode(), version_of("CANN"), version_of("DRIVER"))
 
 
 def _prepare_for_the_tree() -> None:
@@ -161,14 +158,16 @@ class TorchNpuRuntime:
         )
 
     def has_value_waits(self) -> bool:
-        return all(hasattr(_cann(), name) for name in VALUE_WAIT_CALLS)
+        """A chip of the first generation refuses the calls, although its CANN exports them."""
+        return all(hasattr(_cann(), name) for name in VALUE_WAIT_CALLS) and not _platform().is_first_generation
 
     def available_streams(self) -> int:
         torch_npu.npu.synchronize()  # CANN answers for the device of the calling thread's context.
-        count = ctypes.c_uint32()
-        if status := _cann().aclrtGetStreamAvailableNum(ctypes.byref(count)):
-            raise RuntimeError(f"aclrtGetStreamAvailableNum failed with {status}")
-        return count.value
+        return cann.available_streams()
+
+    def destroying_a_graph_frees_streams(self) -> bool:
+        torch_npu.npu.synchronize()
+        return cann.destroying_a_graph_frees_streams()
 
     def set_allocator_settings(self, text: str) -> None:
         torch_npu.npu.memory._set_allocator_settings(text)
@@ -296,6 +295,7 @@ class Backend:
         tree = (package / "npu/_graph_tree.py").read_text(encoding="utf-8")
         with (package / "lib/libtorch_npu.so").open("rb") as file:
             library = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        platform = _platform()
         present = {
             "ascendc-backend": has_ascendc(),
             "coll-stream-id": library.find(b"get_coll_stream_id") >= 0,
@@ -305,7 +305,9 @@ class Backend:
             "update-plan": "aclgraph_update_plan" in tree,
             "value-wait": self._runtime.has_value_waits(),
             "default-device": _cann_is_at_least("8.3.RC1"),
-            "expandable-pinned": _has_expandable_pinned_memory(),
+            "expandable-pinned": _has_expandable_pinned_memory(platform),
+            "cross-card-wait": platform.has_cross_card_waits,
+            "fused-attention": not platform.is_first_generation,
         }
         # Recording imports an inductor backend, and of those only ascendc does without Triton.
         present["graph-tree"] = present["ascendc-backend"] or has_triton_ascend() or stand_in.is_installed()
@@ -317,4 +319,5 @@ class Backend:
             c10 = [each for each in Dialect if each is not Dialect.LEGACY]
             dialect = min(c10, key=lambda each: len(keys.symmetric_difference(keys_of(each))))
         cards = torch_npu.npu.device_count()
-        return Stack(torch.__version__, torch_npu.__version__, cards, features, dialect, keys, *_chip_and_padding())
+        beneath = platform.soc_name, platform.padding, platform.cann, platform.driver
+        return Stack(torch.__version__, torch_npu.__version__, cards, features, dialect, keys, *beneath)

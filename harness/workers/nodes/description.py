@@ -28,10 +28,11 @@ def describe_node(target: Target, machine: MachineConfig, stack: Stack | None = 
     """Describe this node. With no stack, say only what can be known before the target is loaded."""
     real = target is Target.HARDWARE
     torch_npu = (stack.torch_npu if stack else builds.version()) or UNKNOWN
+    modelled_driver = "none" if target is Target.REFERENCE else f"modelled {machine.driver}"
     return Node(
         chip=stack.chip if stack else UNKNOWN,
         cards="unknown" if cards is None else cards,
-        driver=inventory.driver_version() if real else "none",
+        driver=inventory.driver_version() if real else modelled_driver,
         firmware=inventory.firmware_version() if real else "none",
         cann=inventory.cann_version() if real else f"modelled {machine.cann}",
         torch=stack.torch if stack else builds.installed_version("torch") or UNKNOWN,

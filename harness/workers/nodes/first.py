@@ -119,7 +119,8 @@ def _check_alike(own: Description, other: Description, index: int, target: Targe
     if target is Target.EMULATED and other.host != own.host:
         raise SetupError("emulated nodes share one modelled machine, so they must be on one host")
     ours, theirs = (
-        {**vars(replace(each.stack, cards=0)), **each.settings, **dict(each.build)} for each in (own, other)
+        {**vars(replace(each.stack, cards=0, cann="", driver="")), **each.settings, **dict(each.build)}
+        for each in (own, other)
     )
     if name := next((name for name in ours if ours[name] != theirs[name]), None):
         raise SetupError(f"{name} is {ours[name]!r} on node 0, and {theirs[name]!r} on node {index}")

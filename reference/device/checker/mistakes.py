@@ -144,6 +144,8 @@ class Race(Mistake):
             f"  where first is {awaited.label}",
             f"  and second is {waiting.label}",
         ]
+        if awaited.card != waiting.card:
+            advice.append("  but between cards that waits for nothing before CANN 9.2: there, call first.synchronize()")
         if self.second.writes and self.second.span.address >= 0 and self.first.block is None:
             advice.append("  or, if a freed tensor's block was used again, call record_stream on that tensor")
         return advice

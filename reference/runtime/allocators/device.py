@@ -61,7 +61,7 @@ class DeviceAllocator:
     def configure(self, settings: AllocatorSettings) -> None:
         """Apply new settings to later requests. The blocks and segments that exist stay as they are."""
         self._settings = settings
-        self._sizing = Sizing(settings, self._streams.host.machine.config.padding)
+        self._sizing = Sizing(settings, self._streams.host.machine.config.platform.padding)
 
     def statistics(self) -> dict[str, int]:
         limit = self._settings.max_split_size_mb

@@ -1,0 +1,46 @@
+"""What a probe's result means for a run: nothing for the verdict, but much for whose a failure is."""
+
+import pytest
+
+from ..assertions.gate import GateError
+from ..catalogue.requirements import catalogue
+from ..catalogue.stack import Stack
+from ..workers.runner import Runner
+from .cases import marked
+from .facts import OBSERVATION
+
+_BENEATH_EVERY_GATE = "cann.value-wait-holds"
+_OUTCOMES = pytest.StashKey[dict[str, str]]()
+
+
+def conclude(item: pytest.Item, assumption: str, fresh: Runner, stack: Stack) -> None:
+    """End a probe's case. A difference fails it only under --npu-strict on the model, which must agree with itself."""
+    from ..workers.observing import observe  # It needs pydantic, which a run with no probe or report can do without.
+
+    observation = observe(assumption, fresh, stack)
+    item.user_properties.append((OBSERVATION, observation.model_dump()))
+    if observation.outcome == "not run":
+        pytest.skip(observation.seen)
+    if observation.outcome == "differs":
+        end = pytest.fail if item.config.option.npu_strict and stack.is_modelled else pytest.xfail
+        end(f"the model has '{observation.model}', and this stack '{observation.seen}'")
+
+
+def refuted_assumption(item: pytest.Item, error: BaseException, fresh: Runner, stack: Stack) -> str | None:
+    """If a case that has failed rests on an assumption that is wrong here, name it.
+
+    The probes run now, as this process may not have run them: they may be in another shard, or not selected.
+    """
+    from ..workers.observing import observe
+
+    requirements = set(marked(item, "npu_requirement"))
+    beneath = [name for name, each in catalogue().items() if requirements.intersection(each.supports)]
+    if isinstance(error, GateError):
+        beneath.insert(0, _BENEATH_EVERY_GATE)
+    outcomes = item.config.stash.setdefault(_OUTCOMES, {})
+    for name in beneath:
+        if name not in outcomes:
+            outcomes[name] = observe(name, fresh, stack).outcome
+        if outcomes[name] == "differs":
+            return name
+    return None

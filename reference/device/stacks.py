@@ -1,0 +1,96 @@
+"""How the chips, CANN versions and drivers that are modelled differ. This module can be imported without torch."""
+
+import re
+from dataclasses import dataclass
+
+_GIB = 1 << 30
+_VERSION = re.compile(r"([0-9]{1,4})\.([0-9]{1,4})(\.[\w.-]{1,30})?", re.ASCII)
+# These are CANN's names for the 310P, the 310B and the first 910. The 910B's have a digit after the B.
+_OF_THE_FIRST_GENERATION = re.compile(r"Ascend(310.*|910(A|B|ProA|ProB|PremiumA))")
+
+
+@dataclass(frozen=True)
+class Chip:
+    soc_name: str
+    """This is the name that CANN gives it."""
+    cards: int
+    """This is how many devices a node has."""
+    card_bytes: int
+    streams_per_card: int
+
+
+CHIPS = {
+    "910B": Chip("Ascend910B3", cards=8, card_bytes=64 * _GIB, streams_per_card=1984),
+    "A3": Chip("Ascend910_9391", cards=16, card_bytes=64 * _GIB, streams_per_card=1984),
+    "310P": Chip("Ascend310P3", cards=8, card_bytes=44 * _GIB, streams_per_card=1024),
+    "950": Chip("Ascend950", cards=8, card_bytes=64 * _GIB, streams_per_card=1984),
+}
+MOST_CARDS = 32
+CANN_VERSIONS = ("8.1.RC1", "8.5.0", "9.1.0", "9.2.0")
+"""The first stands for a CANN whose library lacks the value waits."""
+DRIVER_WITH_POOLS, DRIVER_WITHOUT_POOLS = "25.5.0", "25.2.0"
+
+
+@dataclass(frozen=True)
+class Platform:
+    """What lies beneath torch_npu, in the model or on a card. The model's behaviour follows from this alone."""
+
+    soc_name: str
+    cann: str
+    driver: str
+
+    @property
+    def is_first_generation(self) -> bool:
+        """Such a chip has no value waits, no bfloat16 and no fused attention."""
+        return _OF_THE_FIRST_GENERATION.fullmatch(self.soc_name) is not None
+
+    @property
+    def exports_value_waits(self) -> bool:
+        return series_of(self.cann) != series_of(CANN_VERSIONS[0])
+
+    @property
+    def has_value_waits(self) -> bool:
+        return self.exports_value_waits and not self.is_first_generation
+
+    @property
+    def has_cross_card_waits(self) -> bool:
+        """Before 9.2, CANN turns a wait for another card's ordinary event into an empty task."""
+        return series_of(self.cann) >= (9, 2) and self.has_value_waits
+
+    @property
+    def pools_queues(self) -> bool:
+        """With such a driver a graph's streams come from a pool of the process, and never go back to the card."""
+        is_recent = series_of(self.driver) >= series_of(DRIVER_WITH_POOLS) and series_of(self.cann) >= (8, 5)
+        return is_recent and not self.is_first_generation
+
+    @property
+    def padding(self) -> int:
+        """This is what a kernel may touch past the end of a tensor, and so what an allocator must add."""
+        return 0 if self.soc_name.startswith("Ascend950") and series_of(self.cann) >= (9, 1) else 32
+
+
+def series_of(version: str) -> tuple[int, int]:
+    """Return a version's first two numbers, or zeros if it cannot be read."""
+    found = _VERSION.match(version)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+def parse_cann(text: str) -> str:
+    """Return the modelled version that the text names, with or without its last part."""
+    for version in CANN_VERSIONS:
+        if text.strip().upper() in (version, version.rpartition(".")[0]):
+            return version
+    raise ValueError(f"{text!r} is not one of the modelled versions of CANN: {', '.join(CANN_VERSIONS)}")
+
+
+def parse_driver(text: str) -> str:
+    """Any version can be modelled, since only its numbers matter. torch_npu cannot read one that has just two."""
+    if (found := _VERSION.fullmatch(text.strip())) is None:
+        raise ValueError(f"{text!r} is not a driver's version, such as {DRIVER_WITH_POOLS} or {DRIVER_WITHOUT_POOLS}")
+    return found[0] if found[3] else f"{found[0]}.0"
+
+
+def parse_cards(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and 1 <= int(text) <= MOST_CARDS):
+        raise ValueError(f"{text!r} is not a number of cards from 1 to {MOST_CARDS}")
+    return int(text)
