@@ -12,6 +12,7 @@ from npu_cts.harness.catalogue.faults import REFERENCE, seeded_faults
 from npu_cts.harness.catalogue.releases import known_releases
 from npu_cts.harness.catalogue.requirements import catalogue
 from npu_cts.harness.catalogue.stack import FEATURES, FEATURES_OF_THE_MACHINE
+from npu_cts.harness.probes import PROBES
 
 PROJECT = Path(__file__).resolve().parents[1]
 _PLACE = re.compile(r"<!--([\w-]+)-->.*?<!--/-->", re.DOTALL)
@@ -22,15 +23,27 @@ def _texts() -> dict[str, object]:
     releases = known_releases().values()
     of_the_reference = sum(each.runtime == REFERENCE for each in seeded_faults().values())
     return {
-        "requirements": len(catalogue()),
+        "requirements": sum(each.level != "assumption" for each in catalogue().values()),
+        "assumptions": _table("No. | Id | The model assumes | Source", _assumption_rows()),
         "defects": len(known_defects()),
         "faults": len(seeded_faults()),
         "reference-faults": of_the_reference,
         "torch-npu-faults": len(seeded_faults()) - of_the_reference,
         "releases-run": ", ".join(each.version for each in releases if each.was_run),
         "releases-not-run": " and ".join(each.version for each in releases if not each.was_run),
-        "features": "\n".join(["", "", "| Feature | Is | Absent from |", "|---|---|---|", *_feature_rows(), "", ""]),
+        "features": _table("Feature | Is | Absent from", _feature_rows()),
     }
+
+
+def _table(head: str, rows: Iterator[str]) -> str:
+    return "\n".join(["", "", f"| {head} |", "|---" * len(head.split("|")) + "|", *rows, "", ""])
+
+
+def _assumption_rows() -> Iterator[str]:
+    for name, each in catalogue().items():
+        if name in PROBES:
+            opt_in = " (opt-in)" if PROBES[name].disturbs else ""
+            yield f"| {each.number} | `{name}`{opt_in} | {each.text} | {each.source} |"
 
 
 def _feature_rows() -> Iterator[str]:

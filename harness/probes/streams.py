@@ -16,7 +16,7 @@ from .probe import HELD, NOT_HELD, RETURNED, WAITED, code, held_or_not, probe, w
 
 _TASKS_THAT_CASES_QUEUE = 1500
 _MORE_THAN_ANY_QUEUE = 10_000
-_SECONDS_FOR_A_KILLED_PROCESS = 60
+_SECONDS_FOR_A_KILLED_PROCESS = 30
 
 
 def _support_for_value_waits(platform: Platform) -> str | None:
@@ -157,7 +157,7 @@ def _launch_behind_a_gate(tasks: int, seconds: float) -> str:
 
 @probe("cann.queue-depth", RETURNED, "value-wait")
 def queue_depth() -> str:
-    return _launch_behind_a_gate(_TASKS_THAT_CASES_QUEUE, seconds=20)
+    return _launch_behind_a_gate(_TASKS_THAT_CASES_QUEUE, seconds=10)
 
 
 @probe("cann.full-queue", WAITED, "value-wait", disturbs=True)

@@ -53,21 +53,21 @@ def test_an_unknown_requirement_is_a_wrong_call(project):
 
 
 def test_each_area_is_numbered_from_1_with_no_gap():
-    for area, at_least in zip(AREAS, (46, 33, 28, 12), strict=True):
+    for area, at_least in zip(AREAS, (46, 33, 28, 12, 35), strict=True):
         numbers = [each.number for each in catalogue().values() if each.area == area]
         assert numbers == [f"{area[0].upper()}{index + 1}" for index in range(max(len(numbers), at_least))]
-    assert {each.level for each in catalogue().values()} == {"must", "diagnostic"}
+    assert {each.level for each in catalogue().values()} == {"must", "diagnostic", "assumption"}
 
 
 def collected(project, expression):
-    finished = project.suites("--collect-only", "-q", "-m", expression, "--npu-target=reference")
+    finished = project.suites("--collect-only", "-q", "-m", expression)
     return {line for line in finished.output.splitlines() if "::" in line}
 
 
 def test_smoke_touches_every_area_and_only_the_opt_in_cases_stay_out_of_npu(project, cases_by_requirement):
     every_case = {case for cases in cases_by_requirement.values() for case in cases}
-    assert every_case - collected(project, "npu") == collected(project, "npu_exhausting") != set()
-    assert {case.split("/")[0] for case in collected(project, "npu and smoke")} == set(AREAS)
+    assert every_case - collected(project, "npu") == collected(project, "npu_exhausting or npu_disturbing") != set()
+    assert {case.split("/")[0] for case in collected(project, "npu and smoke")} == set(AREAS) - {"probes"}
 
 
 def test_the_faults_name_requirements_and_features_that_exist():

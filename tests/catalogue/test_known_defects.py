@@ -83,6 +83,7 @@ def run_script(npu, path):
 @pytest.mark.parametrize("entry", list(on_this_release(forked=True)))
 def test_the_script_shows_the_symptom_in_a_forked_worker(npu_fresh, tmp_path, capsys, monkeypatch, entry):
     (script := tmp_path / "script.py").write_text(entry.script)
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(npu_fresh, "_machine", replace(npu_fresh._machine, stall_seconds=2))
     try:
         (result,) = npu_fresh(run_script, str(script), cards=2, races="fail" if "--check" in entry.command else None)

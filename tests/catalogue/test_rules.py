@@ -54,7 +54,7 @@ def test_every_id_that_a_rule_names_is_a_requirement(places):
 
 
 def test_every_requirement_has_a_place(places):
-    assert [name for name in catalogue() if name not in places] == []
+    assert [name for name, each in catalogue().items() if name not in places and each.level != "assumption"] == []
 
 
 def test_rules_are_found_at_any_depth_with_no_import(places_in):

@@ -74,7 +74,7 @@ def test_the_last_one_still_runs(columns, npu_stack):
     }
 
 
-@pytest.mark.parametrize("argument", ["--release=2.7.1", "--python=/no/such/python", "--chip=310P"])
+@pytest.mark.parametrize("argument", ["--release=2.7.1", "--python=/no/such/python", "--chip=310B"])
 def test_a_wrong_call_is_refused_before_anything_is_built(project, argument):
     finished = project.run("npu-cts", "matrix", argument, env={"XDG_CACHE_HOME": str(project.temporary)})
     assert (finished.status, list(project.temporary.iterdir())) == (2, [])
@@ -106,7 +106,8 @@ def test_the_worst_case_decides_and_a_failures_text_stays_text():
 
 
 def test_the_matrix_in_the_docs_has_every_release_and_requirement(project):
+    requirements = [name for name, each in catalogue().items() if each.level != "assumption"]
     lines = (project.checkout / "docs/matrix.md").read_text().splitlines()
     assert f"| Requirement | {' | '.join(known_releases())} |" in lines
-    assert [line.split()[2] for line in lines if line.startswith("| ") and "." in line.split()[2]] == list(catalogue())
+    assert [line.split()[2] for line in lines if line.startswith("| ") and "." in line.split()[2]] == requirements
     assert not any(re.search("FAILED|HUNG|CRASHED|NOT RUN", line) for line in lines if line.startswith("| "))

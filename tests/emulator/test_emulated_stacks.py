@@ -32,6 +32,9 @@ def test_without_value_waits_the_defect_shows_and_gates_are_skipped(project):
         (["--npu-target=reference", "--npu-cann=8.1.RC1"], "the reference needs value waits"),
         (["--npu-target=reference", "--npu-baseline=2.13.0"], "the reference descends from no release"),
         (["--npu-target=emulated", "--npu-baseline=2.13"], "'2.13' is not one of the known releases"),
+        (["--npu-target=reference", "--npu-rehearse"], "--npu-rehearse needs torch_npu"),
+        (["--npu-rehearse", "--npu-schedule=at-once"], "--npu-schedule takes only a seed"),
+        (["--npu-cards=33"], "not a number of cards from 1 to 32"),
         (["--npu-target=emulated", "--npu-dialect=legacy"], "torch_npu has a dialect of its own"),
     ],
 )

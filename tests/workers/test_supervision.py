@@ -219,7 +219,7 @@ def test_each_result_says_what_happened(finished):
         for pattern in patterns:
             assert re.search(pattern, finished.cases[name].text), f"{name}:\n{finished.cases[name].text}"
     if finished.target == "emulated":
-        on_device = "on the device: stream .* waits for flag .* which no queued task sets"
+        on_device = "on the device: the default stream .*waits for flag .* which no queued task sets"
         assert re.search(on_device, finished.cases["test_hang_on_the_device"].text)
 
 

@@ -1,0 +1,104 @@
+"""Where chips, CANN versions and drivers differ, the model follows the stack that it is given."""
+
+import pytest
+
+from npu_cts.reference.device import host as host_module
+from npu_cts.reference.device.config import MachineConfig
+from npu_cts.reference.device.errors import Code, DeviceError
+from npu_cts.reference.device.graphs import CaptureMode
+from npu_cts.reference.device.host import Event, Host
+from npu_cts.reference.device.kernels import kernels
+from npu_cts.reference.device.machine import Machine
+from npu_cts.reference.device.spans import Span
+from npu_cts.reference.device.stacks import Platform, parse_cann, parse_cards, parse_driver
+from npu_cts.reference.device.tasks import Task, ValueWait, ValueWrite
+
+
+def host_on(**config):
+    return Host(Machine(MachineConfig(**config)), "a host")
+
+
+def graph_of(host, stream, task):
+    graph = host.begin_capture(stream, CaptureMode.RELAXED)
+    host.launch(stream, task)
+    host.end_capture(stream)
+    return graph
+
+
+@pytest.mark.parametrize(
+    ("cann", "is_interprocess", "races"),
+    [("8.5.0", False, 1), ("9.1.0", False, 1), ("9.2.0", False, 0), ("8.5.0", True, 0)],
+)
+def test_a_wait_for_another_cards_event_orders_nothing_before_9_2(cann, is_interprocess, races):
+    host, event = host_on(cann=cann, checked=True), Event(is_interprocess=is_interprocess)
+    here, there, span = host.create_stream(0), host.create_stream(1), Span(host.memory.allocate(8, 0), 8)
+    host.launch(here, kernels.fill(span, 1))
+    host.record(event, here)
+    host.wait_event(there, event)
+    host.launch(there, kernels.fill(span, 2))
+    host.synchronize_device(1)
+    host.synchronize_device(0)
+    assert ["before CANN 9.2" in each.text for each in host.machine.take_findings()] == [True] * races
+
+
+def test_with_pooled_queues_graphs_never_run_out_and_give_nothing_back_until_a_stream_is_needed():
+    host = host_on(driver="25.5.0", streams_per_card=4)
+    stream = host.create_stream(0)
+    for _ in range(5):
+        host.destroy_graph(graph_of(host, stream, Task("nothing")))
+    assert host.available_streams(0) == 0
+    for _ in range(3):
+        host.create_stream(0)
+    with pytest.raises(DeviceError, match="207005"):
+        host.create_stream(0)
+    host.leave()
+    assert host.available_streams(0) == 4
+
+
+def test_with_no_pool_a_graph_holds_a_stream_until_it_is_destroyed():
+    host = host_on(driver="25.2.0", streams_per_card=2)
+    graph = graph_of(host, stream := host.create_stream(0), Task("nothing"))
+    with pytest.raises(DeviceError, match="207005"):
+        graph_of(host, stream, Task("nothing"))
+    host.destroy_graph(graph)
+    assert host.available_streams(0) == 1
+
+
+def test_with_pooled_queues_a_graph_is_destroyed_only_when_its_replay_has_ended(monkeypatch):
+    monkeypatch.setattr(host_module, "_SECONDS_FOR_A_RUNNING_GRAPH", 0)
+    host = host_on()
+    stream, flag = host.create_stream(0), host.memory.allocate(8, 0)
+    host.replay(graph := graph_of(host, stream, ValueWait(flag, 1)), stream)
+    with pytest.raises(DeviceError) as refusal:
+        host.destroy_graph(graph)
+    assert refusal.value.code is Code.GRAPH_RUNNING
+    host.launch(host.create_stream(0), ValueWrite(flag, 1))
+    host.destroy_graph(graph)
+    assert graph.replays_end[0].reached
+
+
+def test_a_node_has_its_chips_cards_unless_it_is_told():
+    sizes = [MachineConfig(**each).cards for each in ({}, {"chip": "A3"}, {"chip": "A3", "cards": 32})]
+    assert sizes == [8, 16, 32]
+
+
+@pytest.mark.parametrize(
+    ("chip", "has_them"),
+    [
+        ("Ascend910B3", True),
+        ("Ascend910B4-1", True),
+        ("Ascend910_9382", True),
+        ("Ascend910B", False),
+        ("Ascend310P3", False),
+    ],
+)
+def test_a_real_chips_name_tells_whether_it_has_value_waits(chip, has_them):
+    assert Platform(chip, "8.5.0.alpha001", "").has_value_waits is has_them
+
+
+def test_versions_are_read_as_people_type_them():
+    assert [parse_cann(each) for each in ("9.2", "8.5.0", "8.1.rc1")] == ["9.2.0", "8.5.0", "8.1.RC1"]
+    assert [parse_driver(each) for each in ("25.5", "24.1.rc3", " 25.3.RC1")] == ["25.5.0", "24.1.rc3", "25.3.RC1"]
+    for parse, text in ((parse_cann, "7.0"), (parse_driver, "new"), (parse_cards, "0"), (parse_cards, "33")):
+        with pytest.raises(ValueError, match=f"'{text}' is not"):
+            parse(text)

@@ -1,0 +1,156 @@
+"""An emulator in which one assumption at a time is turned round.
+
+As a plugin of pytest it makes the emulator start this module as its server, and names the assumption in a file before
+each case. The server reads that file whenever it opens a machine.
+"""
+
+import contextlib
+import os
+import socket
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+NAME_FILE = Path(os.environ["CONTRARY_FILE"])
+
+
+def pytest_configure():
+    from npu_cts.harness.emulator import service
+
+    command = service.module_command
+    service.module_command = lambda module, *arguments: command(__name__, *arguments)
+
+
+def pytest_runtest_call(item):
+    own = item.callspec.params.get("assumption") if hasattr(item, "callspec") else None
+    NAME_FILE.write_text(os.environ.get("CONTRARY_TO") or own or "")
+
+
+def contrary_patches():
+    import torch
+
+    from npu_cts.harness.emulator import dispatch, server
+    from npu_cts.harness.emulator.calls.streams import InterprocessEvent
+    from npu_cts.harness.emulator.clients import HANDLERS
+    from npu_cts.reference.device import graphs
+    from npu_cts.reference.device.errors import Code, require
+    from npu_cts.reference.device.host import Event
+    from npu_cts.reference.device.machine import Machine
+    from npu_cts.reference.device.stacks import Platform
+    from npu_cts.reference.device.stream_supply import StreamSupply
+    from npu_cts.reference.device.tasks import Task, WaitFor
+
+    def instead(name, handler):
+        return mock.patch.dict(HANDLERS, {name: handler})
+
+    def ignored(name):
+        return instead(name, lambda caller, **given: None)
+
+    def around(name, before=lambda caller, **given: None, after=lambda caller, **given: None):
+        original = HANDLERS[name]
+
+        def handler(caller, **given):
+            before(caller, **given)
+            result = original(caller, **given)
+            after(caller, **given)
+            return result
+
+        return instead(name, handler)
+
+    def negated(name):
+        original = getattr(Platform, name)
+        return mock.patch.object(Platform, name, property(lambda platform: not original.fget(platform)))
+
+    def with_depth(depth):
+        original = Machine.__init__
+        return mock.patch.object(
+            Machine, "__init__", lambda it, config: original(it, replace(config, queue_depth=depth))
+        )
+
+    def wait_for_device(caller, **given):
+        caller.host.synchronize_device(caller.device)
+
+    def wait_for_stream(caller, stream, **given):
+        caller.host.synchronize_stream(stream)
+
+    def follow_default_stream(caller, stream, **given):
+        caller.host.launch(stream, WaitFor(caller.default_stream.end))
+
+    def follow_earlier_replays(caller, graph, stream):
+        for end in graph.replays_end:
+            caller.host.launch(stream, WaitFor(end))
+
+    def write_at_once(caller, address, value, stream):
+        caller.memory.write(address, value.to_bytes(8, "little"))
+
+    def wait_again(caller, event, stream):
+        if event in waiters:
+            caller.host.wait_event(waiters[event], event)
+
+    def update_at_once(group, kernels, original=graphs.TaskGroup.patch):
+        original(group, kernels).run(None)
+        return Task("what is left of an update")
+
+    def with_kernels_fixed(graph, start, original=graphs.Graph.instantiate):
+        lanes = original(graph, start)
+        return {lane: [getattr(each, "kernel", each) for each in tasks] for lane, tasks in lanes.items()}
+
+    waiters = {}
+    accepting = [mock.patch.object(dispatch, "_refuse", lambda caller, *refusal: caller.done(0, ""))]
+    refusals = """out-of-streams destroy-running-graph synchronise-in-capture outside-event unjoined-stream
+        record-after-join wait-between-captures replay-of-open-capture capture-of-default-stream
+        copy-in-global-capture empty-update"""
+    return {
+        **{f"cann.{name}": accepting for name in refusals.split()},
+        "cann.value-wait-support": [around("aclrtValueWrite", lambda *_, **__: require(False, "", Code.NOT_SUPPORTED))],
+        "cann.value-wait-holds": [ignored("aclrtValueWait")],
+        "cann.flag-follows-work": [instead("aclrtValueWrite", write_at_once)],
+        "cann.flag-cycle": [ignored("aclrtValueWait")],
+        "cann.wait-keeps-its-record": [
+            around("aclrtStreamWaitEvent", lambda caller, stream, event: waiters.update({event: stream})),
+            around("aclrtRecordEvent", after=wait_again),
+        ],
+        "cann.cross-card-wait": [negated("has_cross_card_waits")],
+        "cann.interprocess-event": [instead("aclrtCreateEventExWithFlag", lambda *_, **__: InterprocessEvent(Event()))],
+        "cann.default-stream": [around("aclrtMemsetAsync", follow_default_stream)],
+        "cann.synchronous-copy": [around("aclrtMemcpy", wait_for_device)],
+        "cann.pageable-copy": [ignored("aclrtMemcpyAsync")],
+        "cann.free": [around("aclrtFree", wait_for_device)],
+        "cann.queue-depth": [with_depth(100)],
+        "cann.full-queue": [with_depth(1_000_000)],
+        "cann.visible-cards-ascend": [mock.patch.object(server, "visible_cards", return_value=[0, 1])],
+        "cann.kill-behind-a-gate": [mock.patch.object(StreamSupply, "release_all")],
+        "cann.update-in-stream-order": [mock.patch.object(graphs.TaskGroup, "patch", update_at_once)],
+        "cann.replay-reads-late": [mock.patch.object(graphs.Graph, "instantiate", with_kernels_fixed)],
+        "cann.capture-waits-for-nothing": [around("aclmdlRICaptureBegin", wait_for_stream)],
+        "cann.graph-streams": [negated("pools_queues")],
+        "cann.two-replays": [around("aclmdlRIExecuteAsync", follow_earlier_replays)],
+        "hccl.collective-awaits-all": [ignored("HcclAllReduce")],
+        "hccl.send-awaits-receive": [ignored("HcclSend"), ignored("HcclRecv")],
+        "hccl.first-collective": [around("HcclAllReduce", wait_for_stream)],
+        "aclnn.attention-padding": [mock.patch.object(torch, "zeros", torch.ones)],
+    }
+
+
+def serve():
+    from npu_cts.harness.emulator import server
+    from npu_cts.harness.support.channel import Channel
+
+    patches, in_force = contrary_patches(), contextlib.ExitStack()
+
+    class ContraryServer(server.MachineServer):
+        def __init__(self, listener, config):
+            in_force.close()
+            for patch in patches.get(NAME_FILE.read_text() if NAME_FILE.exists() else "", ()):
+                in_force.enter_context(patch)
+            # A stall must not be what ends a wait that a probe's own gate is about to end.
+            super().__init__(listener, replace(config, stall_seconds=100))
+
+    server.MachineServer = ContraryServer
+    server.main(Channel(socket.socket(fileno=int(sys.argv[1]))))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    serve()

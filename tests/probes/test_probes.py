@@ -1,0 +1,84 @@
+"""A probe notices a stack that differs from the model, and that changes whose a failure is, but never the verdict."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from npu_cts.harness.catalogue.requirements import catalogue
+from npu_cts.harness.probes import PROBES
+from npu_cts.harness.reports.files import read_report
+
+EVERY_PROBE = "npu_assumption or npu_disturbing"
+
+
+def against_the_contrary(project, *arguments, **env):
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    env |= {"PYTHONPATH": path, "CONTRARY_FILE": str(project.temporary / "contrary")}
+    finished = project.suites("-pcontrary", "--npu-report=out", *arguments, env=env)
+    return finished, read_report(project.folder / "out")
+
+
+def test_each_assumption_has_a_probe_and_supports_requirements_that_exist():
+    assumptions = {name: each for name, each in catalogue().items() if each.level == "assumption"}
+    assert assumptions.keys() == PROBES.keys()
+    for name, assumption in assumptions.items():
+        assert set(assumption.supports) <= catalogue().keys() - assumptions.keys()
+        # Such a probe is run after a failure, without being asked for.
+        assert not (assumption.supports and PROBES[name].disturbs)
+
+
+@pytest.fixture(scope="module")
+def with_early_updates(new_project):
+    """Here an update acts when it is issued, so the host's running ahead gives wrong numbers."""
+    project = new_project()
+    selection = "(unsynchronised and compiler-free and others-first) or update-in-stream-order or cann.free"
+    return project, *against_the_contrary(project, "-k", selection, CONTRARY_TO="cann.update-in-stream-order")
+
+
+def test_a_case_that_rests_on_a_refuted_assumption_is_ours(with_early_updates):
+    _, finished, report = with_early_updates
+    (case,) = [each for each in report.cases if each.selected]
+    assert (case.failure.owner, case.standing) == ("suite", "refuted assumption")
+    assert case.assumption == "cann.update-in-stream-order"
+    assert f"npu-cts: ours: {case.id}\n" in finished.output
+    assert "Ours: the case rests on the assumption cann.update-in-stream-order" in finished.output
+    assert ": 0 new failures" in finished.output
+
+
+def test_the_report_says_where_stack_and_model_agree_and_differ(with_early_updates, npu_cts):
+    project, finished, report = with_early_updates
+    assert {(each.id, each.outcome, each.model, each.seen) for each in report.assumptions} == {
+        ("cann.update-in-stream-order", "differs", "the captured value", "the updated value"),
+        ("cann.free", "agrees", "the call returned at once", "the call returned at once"),
+    }
+    assert not any("probes/" in case.id for case in report.cases)
+    assert "npu-cts: probes of the model: 1 agree, 1 differ, 0 not run\n" in finished.output
+    assert "<td>the captured value<td>the updated value" in (project.folder / "out/report.html").read_text()
+    assert npu_cts("verify", project.folder / "out")[1].startswith("The report adds up")
+
+
+@pytest.mark.long
+def test_every_probe_differs_where_its_assumption_is_turned_round_and_fails_nothing(project):
+    finished, report = against_the_contrary(project, "-m", EVERY_PROBE)
+    assert {each.id: each.outcome for each in report.assumptions} == dict.fromkeys(PROBES, "differs")
+    # Each has seen the other behaviour, and none has merely broken down.
+    assert [each for each in report.assumptions if "Error" in each.seen or "Failure" in each.seen] == []
+    assert (finished.status, set(finished.outcomes.values())) == (0, {"xfailed"})
+    assert against_the_contrary(project, "-k", "cann.cross-card-wait", "--npu-strict")[0].status == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "stack",
+    [
+        "--npu-cann=8.5",
+        "--npu-chip=A3 --npu-cann=9.2 --npu-driver=25.2.0 --npu-rehearse --npu-workers=fork",
+        "--npu-chip=310P",
+        "--npu-cann=8.1.RC1",
+    ],
+)
+def test_every_probe_agrees_with_the_model(project, stack):
+    finished = project.suites("-m", EVERY_PROBE, "--npu-strict", *stack.split())
+    assert (finished.status, ", 0 differ, " in finished.output) == (0, True), finished
+    assert list(finished.outcomes.values()).count("passed") > 10
