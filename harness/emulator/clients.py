@@ -2,21 +2,28 @@
 
 import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import torch
 
+from npu_cts.reference.device.callbacks import CallbackThread
 from npu_cts.reference.device.checker.pinned import Watch
-from npu_cts.reference.device.collectives import Communicator
+from npu_cts.reference.device.collectives import Communicator, Member
 from npu_cts.reference.device.errors import Code, DeviceError
 from npu_cts.reference.device.findings import Origin
 from npu_cts.reference.device.host import Host
 from npu_cts.reference.device.spans import Span
-from npu_cts.reference.device.tasks import Kernel, Stream
+from npu_cts.reference.device.tasks import Kernel, Stream, Task
 
 from .wire import Wire
+
+OWN_THREAD = 0
+"""Among the ids of threads that make callbacks, this stands for the one that CANN starts for host functions."""
 
 
 class Handles:
@@ -34,6 +41,10 @@ class Handles:
             number = self._by_identity[id(thing)] = next(self._numbers)
             self._objects[number] = kind, thing
         return self._by_identity[id(thing)]
+
+    def index_of(self, kind: str, thing: object) -> int:
+        """Return a small number that no other object of the process has."""
+        return (self.number_of(kind, thing) - self._FIRST) // self._STEP
 
     def lookup(self, kind: str, number: int) -> object:
         its_kind, thing = self._objects.get(number, (None, None))
@@ -90,8 +101,8 @@ class Process:
     pid: int
     host: Host
     current: CurrentCall
-    communicators: dict[str, Communicator]
-    """By root id. This and `exports` are shared by every process of the machine."""
+    communicators: dict[Hashable, Communicator]
+    """They are kept by their root id, or by what they were made from. This and `exports` are shared by every process of the machine."""
     exports: dict[int, Export]
     handles: Handles = field(default_factory=Handles)
     default_device: int | None = None
@@ -115,6 +126,25 @@ class Process:
     kernels: dict[tuple[int, bytes], Kernel] = field(default_factory=dict)
     """By operator and arguments."""
     result_shapes: dict[int, torch.Size] = field(default_factory=dict)
+    members: dict[str, Member] = field(default_factory=dict)
+    """These are its ends of communicators, by name."""
+    registered: dict[int, Span] = field(default_factory=dict)
+    """This is the host memory that it has registered, by address."""
+    subscriptions: dict[Stream, int] = field(default_factory=dict)
+    """Each of these streams has the id of the thread that makes its callbacks."""
+    callback_threads: dict[int, CallbackThread] = field(default_factory=dict)
+    core_limits: defaultdict[Stream | int | None, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
+    """A stream or a card may have a limit on each kind of core."""
+    overflow_switches: dict[Stream, int] = field(default_factory=dict)
+
+    def callback_thread(self, thread: int) -> CallbackThread:
+        return self.callback_threads.setdefault(thread, CallbackThread(self.host))
+
+    def is_registered(self, span: Span) -> bool:
+        end = span.address + span.size
+        return any(
+            each.address <= span.address and end <= each.address + each.size for each in list(self.registered.values())
+        )
 
     def open_device(self, device: int) -> int:
         with self.host.machine.lock:
@@ -170,6 +200,11 @@ class Caller:
         self.memory = process.host.memory
         self.wire = wire
         self.chosen_device: int | None = None
+        self.limiting_stream: Stream | None = None
+        """The operators of this thread keep to that stream's limits on cores."""
+        self.open_groups = 0
+        self.grouped: dict[Stream, list[Task]] = {}
+        """These transfers wait for the end of HCCL's group."""
 
     @property
     def current_device(self) -> int | None:
@@ -208,6 +243,14 @@ class Caller:
                     self.wire.change_watches(changes)
                 process.watches, process.watches_version = wanted, version
         self.wire.done(status, text)
+
+    def numbers(self, address: int, count: int) -> list[int]:
+        """Return an array of 64-bit numbers from the client's own memory."""
+        return list(memoryview(self.wire.read(address, 8 * count)).cast("Q"))
+
+    def path(self, name: str) -> Path:
+        """A relative name starts from the client's folder, and not from the server's."""
+        return Path(psutil.Process(self.process.pid).cwd(), name)
 
     def lookup(self, kind: str, number: int) -> Any:
         return self.default_stream if (kind, number) == ("stream", 0) else self.process.handles.lookup(kind, number)

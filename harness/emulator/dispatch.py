@@ -12,10 +12,9 @@ from .clients import HANDLERS, Caller
 from .decoding import decode, skip
 from .journal import read_journal
 from .parameters import HANDLE_KINDS, Answer, Signature
-from .signatures import SIGNATURES
+from .signatures import CALLS_IN_THE_STREAMS_CONTEXT, SIGNATURES
 from .wire import BATCH, JOURNAL, STREAM_IS_FULL, Payload
 
-_HCCL_INTERNAL_ERROR = 4
 _RESULT_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f"}
 _LAUNCH = Signature("the launch of an operator")
 
@@ -48,8 +47,9 @@ def _refuse(caller: Caller, signature: Signature, error: DeviceError) -> None:
     if error.code is Code.NOT_MODELLED:
         # Kept, so that a case which expects an error cannot pass on this one.
         caller.host.machine.note(Finding("failure", text, is_model_gap=True))
-    # The shim gives HCCL's callers this one code for all that is not a wrong argument.
-    code = min(error.code, _HCCL_INTERNAL_ERROR) if signature.name.startswith("Hccl") else error.code
+    # HCCL has codes of its own, and the shim turns any of the runtime's into this one.
+    is_foreign = signature.name.startswith("Hccl") and error.code > Code.HCCL_NOT_SUPPORTED
+    code = Code.HCCL_INTERNAL if is_foreign else error.code
     # For a call from its task queue, torch_npu shows this text and not the status.
     caller.done(error.code, f"npu-cts emulator: {text} (error code is {code:d})")
 
@@ -67,6 +67,10 @@ def _carry_out(caller: Caller, signature: Signature, payload: Payload) -> str:
         else:
             arguments[parameter.name] = decode(parameter.kind, payload)
     caller.process.current.line = arguments.pop("line", None)
+    if signature.name in CALLS_IN_THE_STREAMS_CONTEXT:
+        stream = arguments["stream"]
+        reason = f"{stream.name} does not belong to this thread's device, {caller.device}"
+        require(stream.track.card == caller.card, reason, Code.STREAM_CONTEXT)
     results = HANDLERS[signature.name](caller, **arguments)
     if signature.answer is Answer.TEXT:
         return str(results)

@@ -32,7 +32,7 @@ class Answer(Enum):
     ACCEPTED = "accepted"
     """The call tunes or describes something that the model does not have. The shim returns 0."""
     REFUSED = "refused"
-    """Exported because torch_npu binds it when it loads. Calling it fails, with its name."""
+    """The call belongs to compiled kernels or to their dumps. It is exported, so that it fails with its name."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import socket
 import struct
 import sys
 import threading
+from collections.abc import Hashable
 
 import torch
 
@@ -36,7 +37,7 @@ class MachineServer:
         self.machine = RehearsalMachine(config) if config.rehearsed else Machine(config)
         self._listener = listener
         self._processes: dict[int, Process] = {}
-        self._communicators: dict[str, Communicator] = {}
+        self._communicators: dict[Hashable, Communicator] = {}
         self._exports: dict[int, Export] = {}
         threading.Thread(target=self._accept, daemon=True).start()
 

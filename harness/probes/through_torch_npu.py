@@ -1,6 +1,5 @@
 """Probes of HCCL and of attention. They go through torch_npu, which brings the ranks together and builds the calls."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ from ..assertions.gate import gate
 from ..support.lazy import torch
 from ..targets import cann
 from ..targets.runtime import Runtime
-from .probe import HELD, RETURNED, WAITED, held_or_not, probe
+from .probe import HELD, RETURNED, held_or_not, probe, waited_or_not
 
 _SECONDS_TO_BUILD_LINKS = 30
 _ROWS, _VALID_ROWS, _HEAD_SIZE = 16, 8, 128
@@ -56,20 +55,13 @@ def send_awaits_receive(npu: Runtime) -> str:
 @probe("hccl.first-collective", RETURNED, "value-wait", "coll-stream-id", ranks=2, uses_torch_npu=True)
 def first_collective(npu: Runtime) -> str:
     group, tensor = npu.new_group(), _ones(npu)
-    its_stream = npu.stream_with_id(group.get_coll_stream_id(npu.device))
+    its_stream: Any = npu.stream_with_id(group.get_coll_stream_id(npu.device))
 
-    def issue() -> None:
-        npu.set_device(npu.rank)
+    # A gate of torch_npu's would open through the task queue, which this call may block.
+    with cann.gate(its_stream.npu_stream, _SECONDS_TO_BUILD_LINKS) as held:
         group.all_reduce(tensor, async_op=True)
         its_stream.query()  # This returns once the task queue has made the call.
-
-    issuer = threading.Thread(target=issue)
-    with gate(npu, its_stream):
-        issuer.start()
-        issuer.join(_SECONDS_TO_BUILD_LINKS)
-        seen = WAITED if issuer.is_alive() else RETURNED
-    issuer.join()
-    return seen
+        return waited_or_not(held)
 
 
 @probe("aclnn.attention-padding", "zeros", "fused-attention", uses_torch_npu=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import IntEnum
@@ -31,6 +32,8 @@ class Reduction(IntEnum):
 class Communicator:
     def __init__(self, size: int) -> None:
         self.size = size
+        self.name = f"communicator_{secrets.token_hex(4)}"
+        """A rank that gives it no name of its own is told this one."""
         self.hosts: dict[int, Host] = {}
         self.issued: defaultdict[tuple[Hashable, int], deque[tuple[_Part, Stream]]] = defaultdict(deque)
         """For a channel and one of its ranks: its unfinished parts, which match the others' in order of issue."""
@@ -42,15 +45,36 @@ class Communicator:
     def join(self, host: Host, rank: int, size: int, card: int | None = None) -> Member:
         """Return when every rank has joined, as HCCL does. It refuses them all if two are on one card."""
         with host.machine.lock:
-            require(size == self.size, f"rank {rank} expects {size} ranks, and another expects {self.size}")
-            require(0 <= rank < size and rank not in self.hosts, f"rank {rank} is out of range or taken")
-            self.hosts[rank] = host
-            if card is not None:
-                self._cards[rank] = card
+            self._admit(host, rank, size, card)
             host.machine.wait_for_peers(
                 lambda: len(self.hosts) == size,
                 lambda: f"{host.name} waits for ranks {self._absent()} to join a communicator",
             )
+            return self._member(rank)
+
+    def enter(self, host: Host, rank: int, size: int, card: int) -> Member:
+        """Join without waiting for the others, as a rank does that has been told where they are."""
+        with host.machine.lock:
+            self._admit(host, rank, size, card)
+            return self._member(rank)
+
+    def has_lost(self, rank: int) -> bool:
+        return rank in self.hosts and self.hosts[rank].gone
+
+    def forget_aborted(self, rank: int) -> None:
+        """Drop the rank's parts that an abort has taken off their streams, so that its next ones match its peers'."""
+        for (_, its_rank), parts in self.issued.items():
+            while its_rank == rank and parts and parts[0][0] not in parts[0][1].queue:
+                parts.popleft()
+
+    def _admit(self, host: Host, rank: int, size: int, card: int | None) -> None:
+        require(size == self.size, f"rank {rank} expects {size} ranks, and another expects {self.size}")
+        require(0 <= rank < size and rank not in self.hosts, f"rank {rank} is out of range or taken")
+        self.hosts[rank] = host
+        if card is not None:
+            self._cards[rank] = card
+
+    def _member(self, rank: int) -> Member:
         for shared, count in Counter(self._cards.values()).items():
             ranks = sorted(each for each, its in self._cards.items() if its == shared)
             reason = f"ranks {ranks} of one communicator are on the same card, {shared}: give each a device of its own"
@@ -73,7 +97,7 @@ class Communicator:
                 return [each for each, its in self._first_calls.items() if len(its) < len(mine)]
 
             host.machine.wait_for_peers(
-                lambda: not late() or any(self.hosts[each].gone for each in late()),
+                lambda: not late() or any(map(self.has_lost, late())),
                 lambda: f"{host.name} waits for ranks {late()} to issue {task.name}",
             )
             require(not late(), f"ranks {late()} have ended without issuing {task.name}")
@@ -91,6 +115,7 @@ class Member:
         self.communicator = communicator
         self.rank = rank
         self.everyone = tuple(range(communicator.size))
+        self.name = communicator.name
 
     def all_reduce(self, source: TensorView, target: TensorView, reduction: Reduction) -> Task:
         return self._reduce(f"all_reduce {reduction.name.lower()}", source, target, reduction)
@@ -100,11 +125,32 @@ class Member:
         return self._reduce(name, source, target if self.rank == root else None, reduction)
 
     def reduce_scatter(self, source: TensorView, target: TensorView, reduction: Reduction) -> Task:
+        self._check_reduction(reduction, target.dtype)
+
         def exchange(sent: dict[int, list[torch.Tensor]], memory: Memory) -> dict[int, list[torch.Tensor]]:
             total = memory.rounded(reduction.apply(each for (each,) in sent.values()), target.dtype)
             return {rank: [piece] for rank, piece in enumerate(total.view(len(sent), -1))}
 
         return _Part(self, _sized(f"reduce_scatter {reduction.name.lower()}", target), exchange, [source], [target])
+
+    def uneven_reduce_scatter(self, sources: Sequence[TensorView], target: TensorView, reduction: Reduction) -> Task:
+        """Each rank gets the reduction of the pieces that are meant for it."""
+        self._check_reduction(reduction, target.dtype)
+
+        def exchange(sent: dict[int, list[torch.Tensor]], memory: Memory) -> dict[int, list[torch.Tensor]]:
+            totals = (reduction.apply(pieces[rank] for pieces in sent.values()) for rank in sent)
+            return {rank: [memory.rounded(total, target.dtype)] for rank, total in enumerate(totals)}
+
+        name = f"reduce_scatter {reduction.name.lower()} of {[each.shape[0] for each in sources]} x {target.dtype}"
+        return _Part(self, name, exchange, sources, [target])
+
+    def uneven_all_gather(self, source: TensorView, targets: Sequence[TensorView]) -> Task:
+        def exchange(sent: dict[int, list[torch.Tensor]], memory: Memory) -> dict[int, list[torch.Tensor]]:
+            pieces = [each.clone() for (each,) in sent.values()]
+            return dict.fromkeys(sent, pieces)
+
+        name = f"all_gather of {[each.shape[0] for each in targets]} x {source.dtype}"
+        return _Part(self, name, exchange, [source], targets)
 
     def all_gather(self, source: TensorView, target: TensorView) -> Task:
         def exchange(sent: dict[int, list[torch.Tensor]], memory: Memory) -> dict[int, list[torch.Tensor]]:
@@ -141,7 +187,14 @@ class Member:
         require(root in self.everyone, f"root {root} is not a rank")
         return root
 
+    def _check_reduction(self, reduction: Reduction, dtype: torch.dtype) -> None:
+        platform, name = self.communicator.hosts[self.rank].machine.config.platform, reduction.name.lower()
+        is_allowed = platform.can_reduce(str(dtype).removeprefix("torch."), name)
+        require(is_allowed, f"HCCL on the {platform.soc_name} has no {name} of {dtype}", Code.HCCL_NOT_SUPPORTED)
+
     def _reduce(self, name: str, source: TensorView, target: TensorView | None, reduction: Reduction) -> Task:
+        self._check_reduction(reduction, source.dtype)
+
         def exchange(sent: dict[int, list[torch.Tensor]], memory: Memory) -> dict[int, list[torch.Tensor]]:
             total = memory.rounded(reduction.apply(each for (each,) in sent.values()), source.dtype)
             return {rank: [total] for rank in sent}
@@ -186,7 +239,7 @@ class _Part(Task):
         """The ranks must agree on the name. By default all take part."""
         super().__init__(name, [each.span for each in sources], [each.span for each in targets])
         ranks = ranks or member.everyone
-        self._hosts = member.communicator.hosts
+        self._communicator = member.communicator
         self._queues = {rank: member.communicator.issued[channel or ranks, rank] for rank in ranks}
         self._rank = member.rank
         self._exchange = exchange
@@ -213,7 +266,7 @@ class _Part(Task):
     def run(self, memory: Memory) -> None:
         if lost := self._lost():
             for rank in lost:
-                if failure := self._hosts[rank].failure:
+                if failure := self._communicator.hosts[rank].failure:
                     raise DeviceError(failure.code, f"ranks {lost} have ended or failed: {failure.reason}")
             raise DeviceError(Code.INVALID_ARGUMENT, f"ranks {lost} have ended or failed")
         parts = {rank: queue[0][0] for rank, queue in self._queues.items()}
@@ -242,5 +295,5 @@ class _Part(Task):
         return [
             rank
             for rank, queue in self._queues.items()
-            if self._hosts[rank].gone or (queue and queue[0][1].failure is not None)
+            if self._communicator.has_lost(rank) or (queue and queue[0][1].failure is not None)
         ]

@@ -4,11 +4,11 @@ import copy
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from weakref import WeakSet
 
 from .checker.blocks import BlockEvent
-from .checker.clocks import Capture, HostTrack, Track
+from .checker.clocks import Capture, HostTrack, Stamp, Track
 from .checker.origins import calling_line
 from .checker.pinned import PinnedMemory
 from .errors import Code, DeviceError, require
@@ -32,6 +32,8 @@ class Event:
     """It is an allocator's, whose queries tell the program nothing."""
     is_interprocess: bool = False
     """Such an event is a flag in memory, for which any card can wait."""
+    waits: dict[Stream, Point] = field(default_factory=dict)
+    """Each stream that has waited for it has the end of its latest such wait."""
 
 
 class Host:
@@ -165,6 +167,11 @@ class Host:
             self._catch_up(self.card(device))
             self._wait([stream.end for stream in streams])
 
+    def abort_tasks(self, device: int) -> None:
+        """Drop the work that is queued on a device. Unlike a failure, this leaves its streams fit for new work."""
+        with self.machine.lock:
+            self.machine.abort(each for each in (*self._devices, *self._lanes) if each.track.card == self.card(device))
+
     # Events
 
     def record(self, event: Event, stream: Stream) -> None:
@@ -187,6 +194,7 @@ class Host:
                 is_from_another_card = point.stream.track.card != stream.track.card and not event.is_interprocess
                 if self.machine.config.platform.has_cross_card_waits or not is_from_another_card:
                     self.launch(stream, WaitFor(point))
+                    event.waits[stream] = stream.end
             elif point is not None and point.graph.capturing:
                 # This is how a side stream joins a capture.
                 if stream not in point.graph.lanes:
@@ -308,6 +316,15 @@ class Host:
                 self.machine.checker.host_touched(self._track, task, self._locate())
 
     # What the checker needs to know, beyond CANN's work
+
+    @property
+    def now(self) -> Stamp:
+        """This is all that the host has done or waited for."""
+        return self._track.now
+
+    def learn(self, point: Point) -> None:
+        """Declare that a callback has told the host that the point was reached."""
+        self.machine.seen_by(self._track, [point])
 
     @property
     def pinned(self) -> PinnedMemory | None:

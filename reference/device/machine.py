@@ -79,6 +79,7 @@ class Machine:
     def wait(self, points: Sequence[Point]) -> None:
         with self.lock:
             deadlines: dict[Missing, float] = {}
+            aborts = [each.stream.aborts for each in points]
             while pending := self._pending(points):
                 chosen = self._schedule.runs_during_wait(
                     self._runnable(self._needed_by(pending)), self._runnable_besides(pending)
@@ -88,6 +89,8 @@ class Machine:
                     deadlines.clear()
                 else:
                     self._sit_out(pending, deadlines)
+            if aborts != [each.stream.aborts for each in points]:
+                raise DeviceError(Code.TASKS_ABORTED, "the device's tasks were aborted")
 
     def wait_for_peers(self, arrived: Callable[[], bool], describe: Callable[[], str]) -> None:
         with self.lock:
@@ -104,6 +107,18 @@ class Machine:
                 self._busy.pop(stream, None)
                 if self.checker:
                     self.checker.abandon(stream, has_failed=not is_orderly)
+            self.lock.notify_all()
+
+    def abort(self, streams: Iterable[Stream]) -> None:
+        """Pass over the streams' work without doing it. Only those who are waiting for it now get an error."""
+        with self.lock:
+            for stream in [each for each in streams if each.queue]:
+                stream.aborts += 1
+                while stream.queue:
+                    stream.complete_task()
+                del self._busy[stream]
+                if self.checker:
+                    self.checker.abandon(stream, has_failed=False)
             self.lock.notify_all()
 
     def note(self, finding: Finding) -> None:

@@ -63,6 +63,14 @@ class Platform:
         is_recent = series_of(self.driver) >= series_of(DRIVER_WITH_POOLS) and series_of(self.cann) >= (8, 5)
         return is_recent and not self.is_first_generation
 
+    def can_reduce(self, dtype: str, reduction: str) -> bool:
+        """Tell whether HCCL has this reduction for elements of this type. Both are named as in torch."""
+        if self.is_first_generation:
+            return dtype in ("int8", "int32", "float16", "float32") or (dtype, reduction) == ("int16", "sum")
+        if reduction == "product" and dtype in ("int16", "bfloat16"):
+            return False
+        return dtype != "uint8" and (dtype != "float64" or self.soc_name.startswith("Ascend950"))
+
     @property
     def padding(self) -> int:
         """This is what a kernel may touch past the end of a tensor, and so what an allocator must add."""

@@ -48,6 +48,8 @@ class Stream:
     completed: int = 0
     failure: DeviceError | None = None
     """Once set, the stream runs nothing more, and every wait for it raises this."""
+    aborts: int = 0
+    """This counts the times that its queued tasks were dropped at the host's request."""
     _points_ahead: dict[int, Point] = field(default_factory=dict)
 
     @property

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int32, c_size_t, c_void_p
 
@@ -88,3 +90,87 @@ def test_after_a_gap_has_stopped_the_task_queue_no_result_can_be_read(npu_fresh)
 
     with pytest.raises(RuntimeError, match="error code:500000"):
         npu_fresh(body, ranks=2)
+
+
+def test_a_stream_of_another_device_is_refused_and_the_thread_remembers_that(npu_fresh):
+    def body(npu):
+        cann, data, size = ctypes.CDLL("libascendcl.so"), torch.ones(4).npu(), c_size_t(16)
+        streams = [c_void_p(torch.npu.Stream(device).npu_stream) for device in (0, 1)]
+        torch.npu.synchronize()
+        own, other = (cann.aclrtMemsetAsync(c_void_p(data.data_ptr()), size, 0, size, each) for each in streams)
+        torch.npu.synchronize()
+        return own, other, cann.aclrtPeekAtLastError(0), cann.aclrtGetLastError(0), cann.aclrtGetLastError(0)
+
+    assert npu_fresh(body, cards=2)[0].value == (0, 107003, 107003, 107003, 0)
+
+
+def test_a_streams_limit_on_cores_overrides_its_devices(npu_fresh):
+    def body(npu):
+        limited, other = torch.npu.Stream(), torch.npu.Stream()
+        torch.npu.set_device_limit(0, cube_num=12)
+        torch.npu.set_stream_limit(limited, cube_num=3, vector_num=5)
+        limits = [torch.npu.get_device_limit(0), *map(torch.npu.get_stream_limit, (limited, other))]
+        with pytest.raises(RuntimeError, match="107000"):
+            torch.npu.set_stream_limit(other, cube_num=21)
+        torch.npu.reset_stream_limit(limited)
+        return [tuple(each.values()) for each in (*limits, torch.npu.get_stream_limit(limited))]
+
+    assert npu_fresh(body)[0].value == [(12, 40), (3, 5), (12, 40), (12, 40)]
+
+
+def test_each_card_has_an_identity_and_no_load(npu_fresh):
+    def body(npu):
+        return len({str(torch.npu.get_device_properties(card).uuid) for card in range(2)}), torch.npu.utilization()
+
+    assert npu_fresh(body, cards=2)[0].value == (2, 0)
+
+
+def test_events_tell_their_times_in_order(npu_fresh):
+    def body(npu):
+        events = [torch.npu.Event(enable_timing=True) for _ in range(2)]
+        for event in events:
+            torch.ones(4).npu().mul_(2)
+            event.record()
+        return [each.recorded_time() for each in events]
+
+    first, second = npu_fresh(body)[0].value
+    assert 0 < first < second
+
+
+def test_a_graphs_dump_has_its_tasks_in_order(npu_fresh, tmp_path):
+    def body(npu):
+        data, graph = torch.ones(4).npu(), torch.npu.NPUGraph()
+        with torch.npu.graph(graph):
+            data.mul_(2).add_(1)
+        os.chdir(tmp_path)
+        graph.debug_dump("graph.json")
+
+    npu_fresh(body)
+    names = [each["name"] for each in json.loads((tmp_path / "graph.json").read_text())]
+    assert names == ["aclnnInplaceMuls", "aclnnInplaceAdds"]
+
+
+def test_a_stopped_device_drops_its_work_and_works_again_after_a_restart(npu_fresh):
+    def body(npu):
+        data = torch.ones(4).npu()
+        data.mul_(2)
+        torch.npu.current_stream().npu_stream  # noqa: B018 - asking for it hands the queued operator to CANN
+        assert torch.npu.stop_device(0) == 0
+        torch.npu.restart_device(0)
+        return data.mul_(3).tolist()
+
+    assert npu_fresh(body, races="fail")[0].value == [3] * 4
+
+
+def test_a_prefetch_races_with_nothing(npu_fresh):
+    def body(npu):
+        import torch_npu
+
+        weights, side = torch.ones(1024).npu(), torch.npu.Stream()
+        weights.mul_(2)
+        with torch.npu.stream(side):
+            torch_npu.npu_prefetch(weights, None, 1024)
+        torch.npu.synchronize()
+        return weights[0].item()
+
+    assert npu_fresh(body, races="fail")[0].value == 2

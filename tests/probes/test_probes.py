@@ -10,6 +10,7 @@ from npu_cts.harness.probes import PROBES
 from npu_cts.harness.reports.files import read_report
 
 EVERY_PROBE = "npu_assumption or npu_disturbing"
+REFUTED = "cann.synchronise-in-capture"
 
 
 def against_the_contrary(project, *arguments, **env):
@@ -29,32 +30,31 @@ def test_each_assumption_has_a_probe_and_supports_requirements_that_exist():
 
 
 @pytest.fixture(scope="module")
-def with_early_updates(new_project):
-    """Here an update acts when it is issued, so the host's running ahead gives wrong numbers."""
+def without_refusals(new_project):
+    """Here CANN lets a stream that is capturing be synchronised."""
     project = new_project()
-    selection = "(unsynchronised and compiler-free and others-first) or update-in-stream-order or cann.free"
-    return project, *against_the_contrary(project, "-k", selection, CONTRARY_TO="cann.update-in-stream-order")
+    selection = f"(synchronising_during_a_capture and stream) or {REFUTED} or cann.free"
+    return project, *against_the_contrary(project, "-k", selection, CONTRARY_TO=REFUTED)
 
 
-def test_a_case_that_rests_on_a_refuted_assumption_is_ours(with_early_updates):
-    _, finished, report = with_early_updates
+def test_a_case_that_rests_on_a_refuted_assumption_is_ours(without_refusals):
+    _, finished, report = without_refusals
     (case,) = [each for each in report.cases if each.selected]
-    assert (case.failure.owner, case.standing) == ("suite", "refuted assumption")
-    assert case.assumption == "cann.update-in-stream-order"
+    assert (case.failure.owner, case.standing, case.assumption) == ("suite", "refuted assumption", REFUTED)
     assert f"npu-cts: ours: {case.id}\n" in finished.output
-    assert "Ours: the case rests on the assumption cann.update-in-stream-order" in finished.output
+    assert f"Ours: the case rests on the assumption {REFUTED}" in finished.output
     assert ": 0 new failures" in finished.output
 
 
-def test_the_report_says_where_stack_and_model_agree_and_differ(with_early_updates, npu_cts):
-    project, finished, report = with_early_updates
+def test_the_report_says_where_stack_and_model_agree_and_differ(without_refusals, npu_cts):
+    project, finished, report = without_refusals
     assert {(each.id, each.outcome, each.model, each.seen) for each in report.assumptions} == {
-        ("cann.update-in-stream-order", "differs", "the captured value", "the updated value"),
+        (REFUTED, "differs", "error 107027", "success"),
         ("cann.free", "agrees", "the call returned at once", "the call returned at once"),
     }
     assert not any("probes/" in case.id for case in report.cases)
     assert "npu-cts: probes of the model: 1 agree, 1 differ, 0 not run\n" in finished.output
-    assert "<td>the captured value<td>the updated value" in (project.folder / "out/report.html").read_text()
+    assert "<td>error 107027<td>success" in (project.folder / "out/report.html").read_text()
     assert npu_cts("verify", project.folder / "out")[1].startswith("The report adds up")
 
 

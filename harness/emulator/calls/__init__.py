@@ -1,5 +1,31 @@
 """The handlers of CANN's and HCCL's calls, one module for each area. Importing this registers them."""
 
-from . import collectives, devices, graphs, memory, operators, sharing, streams
+from . import (
+    callbacks,
+    collectives,
+    communicators,
+    copies,
+    cores,
+    devices,
+    graphs,
+    health,
+    memory,
+    operators,
+    sharing,
+    streams,
+)
 
-__all__ = ["collectives", "devices", "graphs", "memory", "operators", "sharing", "streams"]
+__all__ = [
+    "callbacks",
+    "collectives",
+    "communicators",
+    "copies",
+    "cores",
+    "devices",
+    "graphs",
+    "health",
+    "memory",
+    "operators",
+    "sharing",
+    "streams",
+]

@@ -1,12 +1,12 @@
-"""HCCL."""
+"""HCCL's collectives and transfers."""
 
-import secrets
+import itertools
 import struct
 from collections.abc import Iterable
 
 import torch
 
-from npu_cts.reference.device.collectives import Communicator, Member, Reduction
+from npu_cts.reference.device.collectives import Member, Reduction
 from npu_cts.reference.device.errors import Code, require
 from npu_cts.reference.device.memory import TensorView
 from npu_cts.reference.device.tasks import Stream, Task
@@ -14,31 +14,8 @@ from npu_cts.reference.device.tasks import Stream, Task
 from ..clients import Caller, serves
 from ..dtypes import HCCL_DTYPES
 
-_ROOT_INFO_BYTES = 4108
 _TRANSFER = struct.Struct("iQQiI")
 """An HcclSendRecvItem: whether it receives, address, count, data type and peer."""
-
-
-@serves("HcclGetRootInfo")
-def new_root(caller: Caller) -> bytes:
-    return secrets.token_hex(16).encode().ljust(_ROOT_INFO_BYTES, b"\0")
-
-
-@serves("HcclCommInitRootInfo", "HcclCommInitRootInfoConfig")
-def join(caller: Caller, size: int, root: str, rank: int) -> Member:
-    communicator = caller.process.communicators.setdefault(root, Communicator(size))
-    return communicator.join(caller.host, rank, size, caller.card)
-
-
-@serves("HcclGetCommAsyncError")
-def link_error(caller: Caller, member: Member) -> int:
-    """The model has no links to fail. A lost rank fails the streams that wait for it."""
-    return 0
-
-
-@serves("HcclCommDestroy")
-def leave(caller: Caller, member: Member) -> None:
-    caller.process.handles.forget(member)
 
 
 def _buffer(address: int, count: int, code: int) -> TensorView:
@@ -121,14 +98,58 @@ def all_to_all(
 
 @serves("HcclAlltoAllV")
 def uneven_all_to_all(caller: Caller, dtype: int, member: Member, stream: Stream, **addresses: int) -> None:
-    def numbers(name: str) -> memoryview:
-        return memoryview(caller.wire.read(addresses[name], 8 * member.communicator.size)).cast("Q")
+    sources, targets = (_listed_pieces(caller, member, side, dtype, addresses) for side in ("source", "target"))
+    _launch(caller, member, stream, "all_to_all", member.all_to_all(sources, targets))
 
+
+@serves("HcclAlltoAllVC")
+def all_to_all_by_matrix(
+    caller: Caller, source: int, counts: int, dtype: int, target: int, member: Member, stream: Stream
+) -> None:
+    """A row of the matrix holds what one rank sends to each."""
+    size = member.communicator.size
+    matrix = caller.numbers(counts, size * size)
+    sent, received = matrix[member.rank * size : (member.rank + 1) * size], matrix[member.rank :: size]
     sources, targets = (
-        _pieces(addresses[side], numbers(f"{side}_counts"), numbers(f"{side}_offsets"), dtype)
-        for side in ("source", "target")
+        _pieces(address, its, itertools.accumulate(its[:-1], initial=0), dtype)
+        for address, its in ((source, sent), (target, received))
     )
     _launch(caller, member, stream, "all_to_all", member.all_to_all(sources, targets))
+
+
+@serves("HcclAllGatherV")
+def uneven_all_gather(
+    caller: Caller, source: int, count: int, dtype: int, member: Member, stream: Stream, **addresses: int
+) -> None:
+    targets = _listed_pieces(caller, member, "target", dtype, addresses)
+    _launch(
+        caller, member, stream, "uneven all_gather", member.uneven_all_gather(_buffer(source, count, dtype), targets)
+    )
+
+
+@serves("HcclReduceScatterV")
+def uneven_reduce_scatter(
+    caller: Caller,
+    target: int,
+    count: int,
+    dtype: int,
+    reduction: int,
+    member: Member,
+    stream: Stream,
+    **addresses: int,
+) -> None:
+    sources = _listed_pieces(caller, member, "source", dtype, addresses)
+    task = member.uneven_reduce_scatter(sources, _buffer(target, count, dtype), Reduction(reduction))
+    _launch(caller, member, stream, "uneven reduce_scatter", task)
+
+
+def _listed_pieces(
+    caller: Caller, member: Member, side: str, dtype: int, addresses: dict[str, int]
+) -> list[TensorView]:
+    counts, offsets = (
+        caller.numbers(addresses[f"{side}_{its}"], member.communicator.size) for its in ("counts", "offsets")
+    )
+    return _pieces(addresses[side], counts, offsets, dtype)
 
 
 @serves("HcclBatchSendRecv")
@@ -149,9 +170,30 @@ def broadcast(caller: Caller, buffer: int, count: int, dtype: int, root: int, me
 
 @serves("HcclSend")
 def send(caller: Caller, buffer: int, count: int, dtype: int, peer: int, member: Member, stream: Stream) -> None:
-    caller.host.launch(stream, member.send(_buffer(buffer, count, dtype), peer))
+    _transfer(caller, stream, member.send(_buffer(buffer, count, dtype), peer))
 
 
 @serves("HcclRecv")
 def receive(caller: Caller, buffer: int, count: int, dtype: int, peer: int, member: Member, stream: Stream) -> None:
-    caller.host.launch(stream, member.receive(_buffer(buffer, count, dtype), peer))
+    _transfer(caller, stream, member.receive(_buffer(buffer, count, dtype), peer))
+
+
+def _transfer(caller: Caller, stream: Stream, task: Task) -> None:
+    if caller.open_groups:
+        caller.grouped.setdefault(stream, []).append(task)
+    else:
+        caller.host.launch(stream, task)
+
+
+@serves("HcclGroupStart")
+def open_group(caller: Caller) -> None:
+    caller.open_groups += 1
+
+
+@serves("HcclGroupEnd")
+def close_group(caller: Caller) -> None:
+    """The transfers of a group start when its outermost level ends, and none waits for another."""
+    require(caller.open_groups, "this thread has no open group", Code.HCCL_ARGUMENT)
+    caller.open_groups -= 1
+    while caller.grouped and not caller.open_groups:
+        caller.host.launch_side_by_side(*caller.grouped.popitem())

@@ -6,9 +6,11 @@ from pathlib import Path
 from npu_cts.reference.device.errors import Code, require
 
 from ..clients import Caller, serves
+from .cores import CUBE_CORES, L2_BYTES, VECTOR_CORES
 
 _DRIVER_PACKAGE = 7
-_CUBE_CORES, _VECTOR_CORES, _L2_BYTES = 20, 40, 192 << 20
+_INF_NAN, _BFLOAT16, _JIT_COMPILE = range(3)
+_UUID_PREFIX = b"npu-cts emulate"
 _FIRST_CONTEXT = 0xC000
 
 
@@ -71,12 +73,43 @@ def is_in_use(caller: Caller, device: int) -> bool:
     return device in caller.process.default_streams
 
 
-@serves("aclGetDeviceCapability", "aclrtGetDeviceResLimit", "aclrtGetResInCurrentThread")
-def capability(caller: Caller, what: int, device: int = 0) -> int:
-    caller.host.card(device)
-    answers = (_CUBE_CORES, _VECTOR_CORES, _L2_BYTES)
-    require(0 <= what < len(answers), f"capability {what} is not emulated", Code.NOT_MODELLED)
-    return answers[what]
+@serves("aclrtGetDeviceInfo")
+def device_info(caller: Caller, device: int, attribute: int) -> int:
+    answers = {
+        101: CUBE_CORES,
+        102: CUBE_CORES,
+        201: VECTOR_CORES,
+        301: caller.memory.card_bytes,
+        302: L2_BYTES,
+        402: caller.host.card(device),
+        501: False,  # No card is split into virtual ones.
+    }
+    require(attribute in answers, f"device attribute {attribute} is not emulated", Code.NOT_MODELLED)
+    return answers[attribute]
+
+
+@serves("aclrtDeviceGetUuid")
+def uuid(caller: Caller, device: int) -> bytes:
+    return _UUID_PREFIX + bytes([caller.host.card(device)])
+
+
+@serves("aclrtGetLogicDevIdByUserDevId")
+def card_of(caller: Caller, device: int) -> int:
+    return caller.host.card(device)
+
+
+@serves("aclGetCannAttribute")
+def has_attribute(caller: Caller, attribute: int) -> bool:
+    require(
+        attribute in (_INF_NAN, _BFLOAT16, _JIT_COMPILE), f"CANN has no attribute {attribute}", Code.INVALID_PARAMETER
+    )
+    return attribute == _JIT_COMPILE or not caller.host.machine.config.platform.is_first_generation
+
+
+@serves("aclrtSetOpExecuteTimeOutV2")
+def set_operator_timeout(caller: Caller, microseconds: int) -> int:
+    """No operator times out here, so the time-out that is in force is simply the one that was asked for."""
+    return microseconds
 
 
 @serves("aclrtDeviceCanAccessPeer")

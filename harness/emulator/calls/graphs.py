@@ -1,10 +1,11 @@
 """Capture, replay and task updates."""
 
+import json
 import struct
 
-from npu_cts.reference.device.errors import Code, require
+from npu_cts.reference.device.errors import Code, DeviceError, require
 from npu_cts.reference.device.graphs import CaptureMode, Graph, TaskGroup
-from npu_cts.reference.device.tasks import Stream
+from npu_cts.reference.device.tasks import Stream, Task
 
 from ..clients import Caller, serves
 
@@ -44,6 +45,28 @@ def replay(caller: Caller, graph: Graph, stream: Stream) -> None:
 def destroy_graph(caller: Caller, graph: Graph) -> None:
     caller.host.destroy_graph(graph)
     caller.process.handles.forget(graph)
+
+
+@serves("aclmdlRIDebugJsonPrint")
+def dump_graph(caller: Caller, graph: Graph, path: str) -> None:
+    """Write the tasks as CANN does, in the Trace Event format with a track for each lane. The times are positions."""
+    events = [
+        {
+            "name": entry.name if isinstance(entry, Task) else "wait for an event",
+            "pid": f"{caller.process.pid} aclGraph",
+            "tid": f"stream{number}",
+            "ts": position,
+            "dur": 1,
+            "ph": "X",
+            "args": {"Stream Id": number, "Task Id": position},
+        }
+        for number, lane in enumerate(graph.lanes.values())
+        for position, entry in enumerate(lane)
+    ]
+    try:
+        caller.path(path).write_text(json.dumps(events, indent=1), encoding="ascii")
+    except OSError as error:
+        raise DeviceError(Code.INVALID_ARGUMENT, f"cannot write {path}: {error.strerror}") from error
 
 
 @serves("aclmdlRICaptureTaskGrpBegin")

@@ -1,20 +1,15 @@
-"""Allocation, mapping, copies and fills."""
+"""Allocation, mapping and registration."""
 
 import struct
 
 from npu_cts.reference.device.address_space import ALIGNMENT, BASE_ADDRESS
 from npu_cts.reference.device.config import WHOLE_SPACE
 from npu_cts.reference.device.errors import Code, require
-from npu_cts.reference.device.kernels import kernels
 from npu_cts.reference.device.spans import Span
-from npu_cts.reference.device.tasks import Stream, Task
 
 from ..clients import Caller, Pages, PagesHandle, serves
 
-_HOST_TO_HOST, _HOST_TO_DEVICE, _DEVICE_TO_HOST, _BY_ADDRESS = 0, 1, 2, 4
 _ON_HOST, _ON_DEVICE, _UNREGISTERED = range(3)
-_COPY_STEP = 4 << 20
-"""A large copy goes in pieces, so that the server never holds all of it."""
 _PAGE_PROPERTIES = struct.Struct("8xiIi")
 """From an aclrtPhysicalMemProp: the kind of page, and the id and the type of its location."""
 _GRANULARITY = {4: 2 << 20, 5: 2 << 20, 10: 1 << 30}
@@ -31,7 +26,7 @@ def allocate(caller: Caller, size: int) -> int:
     return _owned(caller, caller.memory.allocate(size, caller.card))
 
 
-@serves("aclrtMallocHost")
+@serves("aclrtMallocHost", "aclrtMallocHostWithCfg")
 def allocate_pinned(caller: Caller, size: int) -> int:
     return _owned(caller, caller.memory.allocate(size, None))
 
@@ -62,7 +57,7 @@ def free(caller: Caller, address: int) -> None:
 def locate(caller: Caller, address: int) -> bytes:
     found = caller.memory.find(address)
     if found is None or found.card is None:
-        device, place = 0, _ON_HOST if found else _UNREGISTERED
+        device, place = 0, _ON_HOST if found or caller.process.is_registered(Span(address, 1)) else _UNREGISTERED
     else:
         device, place = (
             caller.host.cards.index(found.card) if found.card in caller.host.cards else caller.device,
@@ -121,60 +116,29 @@ def touched_by_host(caller: Caller, address: int, writes: bool) -> None:
     caller.host.trapped(address, writes)
 
 
-@serves("aclrtMemcpy")
-def copy_now(caller: Caller, target: int, capacity: int, source: int, size: int, direction: int) -> None:
-    """It waits for no stream, as on a card."""
-    _check_copy(caller, target, capacity, source, size, direction)
-    reads, writes = ([Span(each, size)] if _is_shared(each) else [] for each in (source, target))
-    caller.host.access_now(Task("synchronous copy", reads, writes), caller.current_device)
-    for done in range(0, size, _COPY_STEP):
-        piece = Span(source + done, min(size - done, _COPY_STEP))
-        data = caller.memory.read(piece) if _is_shared(source) else caller.wire.read(piece.address, piece.size)
-        (caller.memory if _is_shared(target) else caller.wire).write(target + done, data)
+@serves("aclrtHostRegisterV2")
+def register(caller: Caller, address: int, size: int) -> None:
+    require(address and size, "a registration needs an address and some bytes")
+    found, span = caller.memory.find(address), Span(address, size)
+    require(found is None or found.card is None, f"{address:#x} is device memory")
+    is_new = not any(map(span.overlaps, caller.process.registered.values()))
+    require(is_new, f"{size} bytes at {address:#x} overlap registered memory", Code.ALREADY_REGISTERED)
+    caller.process.registered[address] = span
 
 
-@serves("aclrtMemcpyAsync")
-def copy_later(
-    caller: Caller, target: int, capacity: int, source: int, size: int, direction: int, stream: Stream
-) -> None:
-    _check_copy(caller, target, capacity, source, size, direction)
-    if size == 0:
-        return
-    if _is_shared(source) and _is_shared(target):
-        caller.host.launch(stream, kernels.copy(target, Span(source, size)))
-        return
-    # The device cannot reach pageable memory later, so CANN waits for the stream and then copies at once.
-    caller.host.synchronize_stream(stream)
-    copy_now(caller, target, capacity, source, size, direction)
+@serves("aclrtHostRegister")
+def register_and_map(caller: Caller, address: int, size: int) -> int:
+    """Return the address at which kernels find the memory."""
+    require(is_shared(address), "a device address for pageable memory is not emulated", Code.NOT_MODELLED)
+    register(caller, address, size)
+    return address
 
 
-@serves("aclrtMemset")
-def fill_now(caller: Caller, target: int, capacity: int, value: int, size: int) -> None:
-    _check_fits(size, capacity)
-    caller.host.access_now(Task("synchronous fill", writes=[Span(target, size)]), caller.current_device)
-    caller.memory.fill(Span(target, size), value & 0xFF)
+@serves("aclrtHostUnregister")
+def unregister(caller: Caller, address: int) -> None:
+    require(caller.process.registered.pop(address, None), f"{address:#x} is not registered", Code.NOT_REGISTERED)
 
 
-@serves("aclrtMemsetAsync")
-def fill_later(caller: Caller, target: int, capacity: int, value: int, size: int, stream: Stream) -> None:
-    _check_fits(size, capacity)
-    caller.host.launch(stream, kernels.fill(Span(target, size), value & 0xFF))
-
-
-def _is_shared(address: int) -> bool:
+def is_shared(address: int) -> bool:
+    """Tell whether the address is in the machine's memory, and not in the client's own."""
     return BASE_ADDRESS <= address < BASE_ADDRESS + WHOLE_SPACE
-
-
-def _check_fits(size: int, capacity: int) -> None:
-    require(size <= capacity, f"{size} bytes do not fit in {capacity}")
-
-
-def _check_copy(caller: Caller, target: int, capacity: int, source: int, size: int, direction: int) -> None:
-    _check_fits(size, capacity)
-    if size == 0 or direction == _BY_ADDRESS:
-        return
-    for address, host_directions in ((source, _HOST_TO_DEVICE), (target, _DEVICE_TO_HOST)):
-        found = caller.memory.find(address)
-        on_host = found is None or found.card is None
-        wanted = direction in (_HOST_TO_HOST, host_directions)
-        require(on_host == wanted, f"{address:#x} is not {'host' if wanted else 'device'} memory")

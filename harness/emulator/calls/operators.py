@@ -8,9 +8,8 @@ import pickle
 import struct
 import traceback
 from types import SimpleNamespace
-from weakref import WeakKeyDictionary
 
-from npu_cts.reference.device.collectives import Member, Reduction
+from npu_cts.reference.device.collectives import Reduction
 from npu_cts.reference.device.errors import Code, DeviceError, is_model_gap, require
 from npu_cts.reference.device.findings import Finding
 from npu_cts.reference.device.kernels import kernels
@@ -26,13 +25,12 @@ from ..operators.kernels import Arguments, arguments_of, kernel_for, outputs_of
 from ..operators.plugin_kernels import call_plugin, plugin_kernel
 from ..operators.registry import STAND_INS, Operator
 from ..wire import Payload
-from .devices import capability
+from .communicators import member_named
 
 _PLACE = struct.Struct("QQQ")
 """Where a launch runs: its stream, and the address and size of its workspace."""
 _KEPT_KERNELS = 4096
 _WORKSPACE_STEP = 512
-_COMMUNICATOR_PREFIX = "communicator_"
 _MISSING = """operator {name} is not emulated. The emulator lacks it, which says nothing about your program.
 To add it, write this in a module, with the parameters that TORCH_NPU_LOGS=+op_plugin prints for it:
 
@@ -48,7 +46,6 @@ _LEGACY = """CANN's legacy interface (aclop) is not emulated, and torch_npu runs
 The emulator lacks it, which says nothing about your program. torch_npu does so for an operator that has no aclnn \
 form, for most operators on a tensor in an internal format, and for all with jit_compile=True. Some operators have an aclnn form \
 only from CANN 9 on, or on the 950: try --cann 9.1.0."""
-_core_limits: WeakKeyDictionary[Stream, dict[int, int]] = WeakKeyDictionary()
 
 
 def _decoded(caller: Caller, call: bytes) -> tuple[Operator, Arguments]:
@@ -71,7 +68,7 @@ def check(caller: Caller, call: bytes) -> int:
         check_types(operator, given, caller.host.machine.config.chip)
         kernel_for(operator, given, caller.process.result_shapes)
         if operator.sums_over:
-            _member_named(caller, given[operator.sums_over])
+            member_named(caller, given[operator.sums_over])
         return _workspace_bytes(operator, given)
     except DeviceError as error:
         raise DeviceError(error.code, f"{name}: {error.reason}" if name in OPERATORS else error.reason) from error
@@ -121,7 +118,7 @@ def _launch_anew(caller: Caller, stream: Stream, call: bytes, workspace: Span, m
         kept[workspace.address, call] = kernel
     caller.host.launch(stream, kernel, may_block)
     if operator.sums_over:
-        member = _member_named(caller, given[operator.sums_over])
+        member = member_named(caller, given[operator.sums_over])
         for output in filter(None, outputs_of(operator, given)):
             caller.host.launch(stream, member.all_reduce(output, output, Reduction.SUM), may_block)
 
@@ -165,32 +162,3 @@ def launch_legacy_operator(caller: Caller, operator: str, source: int, target: i
         caller.host.launch(stream, kernels.copy(target, Span(source, size)))
     else:
         _fail(caller, stream, operator, DeviceError(Code.NOT_MODELLED, _LEGACY))
-
-
-@serves("aclrtGetStreamResLimit")
-def core_limit(caller: Caller, stream: Stream, resource: int) -> int:
-    return _core_limits.get(stream, {}).get(resource) or capability(caller, resource)
-
-
-@serves("aclrtSetStreamResLimit")
-def set_core_limit(caller: Caller, stream: Stream, resource: int, cores: int) -> None:
-    most = capability(caller, resource)
-    require(0 < cores <= most, f"a stream can have from 1 to {most} such cores")
-    _core_limits.setdefault(stream, {})[resource] = cores
-
-
-@serves("aclrtResetStreamResLimit")
-def reset_core_limits(caller: Caller, stream: Stream) -> None:
-    _core_limits.pop(stream, None)
-
-
-@serves("HcclGetCommName")
-def communicator_name(caller: Caller, member: Member) -> bytes:
-    return f"{_COMMUNICATOR_PREFIX}{caller.process.handles.number_of('comm', member)}\0".encode()
-
-
-def _member_named(caller: Caller, name: str | None) -> Member:
-    number = (name or "").removeprefix(_COMMUNICATOR_PREFIX)
-    require(number.isdecimal(), f"{name!r} is not the name of a communicator", Code.OPERATOR_ARGUMENT)
-    member: Member = caller.lookup("comm", int(number))
-    return member

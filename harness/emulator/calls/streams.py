@@ -43,6 +43,23 @@ def destroy_stream_now(caller: Caller, stream: Stream) -> None:
     caller.process.handles.forget(stream)
 
 
+@serves("aclrtStreamGetId")
+def stream_id(caller: Caller, stream: Stream) -> int:
+    return caller.process.handles.index_of("stream", stream)
+
+
+@serves("aclrtSetStreamOverflowSwitch")
+def set_overflow_switch(caller: Caller, stream: Stream, is_on: int) -> None:
+    """No kernel reports an overflow here, so the switch is only remembered."""
+    require(is_on in (0, 1), f"{is_on} is neither off nor on")
+    caller.process.overflow_switches[stream] = is_on
+
+
+@serves("aclrtGetStreamOverflowSwitch")
+def overflow_switch(caller: Caller, stream: Stream) -> int:
+    return caller.process.overflow_switches.get(stream, 0)
+
+
 @serves("aclrtStreamQuery")
 def is_stream_busy(caller: Caller, stream: Stream) -> bool:
     return not caller.host.query_stream(stream)
@@ -118,6 +135,21 @@ def wait_event(caller: Caller, stream: Stream, event: AnyEvent) -> None:
 def is_event_complete(caller: Caller, event: Event | InterprocessEvent, in_python: bool) -> bool:
     """torch_npu's own threads, such as HCCL's watchdog, ask whenever they happen to wake."""
     return caller.host.query_event(_plain(event), housekeeping=not in_python)
+
+
+@serves("aclrtQueryEventWaitStatus")
+def is_event_awaited(caller: Caller, event: AnyEvent) -> bool:
+    if not isinstance(event, Event):
+        raise DeviceError(Code.INVALID_ARGUMENT, "an event of this kind does not know of its waits")
+    return not caller.host.machine.poll(list(event.waits.values()))
+
+
+@serves("aclrtEventGetTimestamp")
+def timestamp(caller: Caller, event: AnyEvent) -> int:
+    """Return the microseconds since the machine started."""
+    if not (isinstance(event, Event) and event.stamp and caller.host.query_event(event)):
+        raise DeviceError(Code.INVALID_ARGUMENT, "the event must have been recorded and reached")
+    return round(event.stamp.seconds * 1e6)
 
 
 @serves("aclrtSynchronizeEvent")

@@ -8,10 +8,6 @@ _CALLS = {
     "npu_cts_launch_stand_in": "str call, stream stream, line line",
     "npu_cts_refuse_legacy_operator": "",
     "npu_cts_launch_legacy_operator": "str operator, u64 source, u64 target, u64 size, stream stream",
-    "HcclGetCommName": "comm member, out bytes",
-    "aclrtGetStreamResLimit": "stream stream, i32 resource, out u32",
-    "aclrtSetStreamResLimit": "stream stream, i32 resource, u32 cores",
-    "aclrtResetStreamResLimit": "stream stream",
 }
 
 # These only describe a legacy operator. shim_operators.c has the calls that decide what becomes of it.
@@ -21,9 +17,8 @@ _ACCEPTED = """
     aclopSetAttrListFloat aclopSetAttrListInt aclopSetAttrListListInt aclopSetAttrString
     aclGetTensorDescDimV2 aclGetTensorDescFormat aclGetTensorDescNumDims aclGetTensorDescType
 """
-# A limit on cores changes only the speed of operators, and the profiler has nothing to measure.
+# The profiler has nothing to measure.
 _ACCEPTED += """
-    aclrtUseStreamResInCurrentThread aclrtUnuseStreamResInCurrentThread
     aclprofInit aclprofStop aclprofFinalize aclprofDestroyConfig MsprofRegisterCallback
 """
 

@@ -25,6 +25,7 @@ _MAIN_LIBRARY = "ascendcl"
 """It has all the code, so that a linker that is given -lascendcl finds the symbols. The others only load it."""
 _CANN_LIBRARIES = (
     "hccl",
+    "hcomm",
     "acl_op_compiler",
     "ge_runner",
     "graph",
@@ -40,6 +41,8 @@ _MEMORY_TOOL = "ascend_kernel_hook"
 _CHECKER_FILES = ("shim_queue.c", "shim_journal.c", "shim_pinned.c")
 _QUEUED_CALLS = {
     "aclrtMemcpyAsync": "COPY",
+    "aclrtMemcpyAsyncWithCondition": "COPY",
+    "aclrtMemcpyBatchAsync": "COPY",
     "aclrtRecordEvent": "RECORD",
     "aclrtValueWrite": "RECORD",
     "aclrtStreamWaitEvent": "WAIT",

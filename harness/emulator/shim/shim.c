@@ -27,7 +27,8 @@
 #define MAP_FIXED_NOREPLACE 0x100000
 #endif
 
-enum { STREAM_IS_FULL = 1, HCCL_INTERNAL_ERROR = 4, NOT_MODELLED = 500000, TEXT_BYTES = 4096 };
+enum { STREAM_IS_FULL = 1, HCCL_INTERNAL_ERROR = 4, HCCL_NOT_SUPPORTED = 5, NOT_MODELLED = 500000, TEXT_BYTES = 4096 };
+enum { FIRST_RUNTIME_ERROR = 107000, OPERATOR_ERRORS = 161 };
 enum { REPLY_DONE, REPLY_WRITE, REPLY_READ, REPLY_WATCH };
 static const uint64_t ABSENT = UINT64_MAX, BATCH = UINT64_MAX - 1, JOURNAL = UINT64_MAX - 2;
 
@@ -152,6 +153,7 @@ static bool mapped, machine_is_checked, shares_memory;
 static uint64_t memory_start, memory_size;
 static __thread int connection = -1;
 static __thread char last_text[TEXT_BYTES];
+static __thread int last_error;
 
 /* Launches wait here for the next call that needs a reply. All threads share it, which keeps their order. */
 static pthread_mutex_t batch_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -328,7 +330,9 @@ static int exchange(const char *name, struct buffer *request) {
     if (status == NOT_MODELLED && is_queue_thread()) a_gap_stopped_the_queue = true;
     /* torch_npu drops some error texts, and HCCL has no call that returns one. */
     if (status == NOT_MODELLED || (status != 0 && name[0] == 'H')) fprintf(stderr, "%s\n", last_text);
-    return status > HCCL_INTERNAL_ERROR && name[0] == 'H' ? HCCL_INTERNAL_ERROR : status;
+    if (name[0] == 'H') return status > HCCL_NOT_SUPPORTED ? HCCL_INTERNAL_ERROR : status;
+    if (status >= FIRST_RUNTIME_ERROR && status / 1000 != OPERATOR_ERRORS) last_error = status;
+    return status;
 }
 
 /* It goes before the launches that it tells about. Their reply covers it too, so it then needs none of its own. */
@@ -353,6 +357,8 @@ static int send_batch(const char *name) {
 }
 
 static int call(const char *name, struct buffer *request) {
+    /* Another thread may hold the batch while it waits for room in a stream, and that stream for this callback. */
+    if (strncmp(name, "npu_cts_callback", 16) == 0) return exchange(name, request);
     if (thread_connection() >= 0 && machine_is_checked) before_checked_call(name);
     int status = send_batch(name);
     /* A card would have done that work, so the program must not go on to read its results. */
@@ -372,3 +378,23 @@ struct event_handle { uint64_t key, unused[7]; };
 int aclrtIpcOpenEventHandle(struct event_handle handle, void **event) { return npu_cts_open_event(handle.key, (uintptr_t)event); }
 
 const char *aclGetRecentErrMsg(void) { return last_text; }
+
+/* The runtime remembers a thread's last error until it is fetched. torch_npu shows that in place of a call's own. */
+int aclrtPeekAtLastError(int32_t level) { return last_error; }
+
+int aclrtGetLastError(int32_t level) {
+    int error = last_error;
+    last_error = 0;
+    return error;
+}
+
+/* These are infinities and NaN, bfloat16, and compilation at run time. */
+int aclGetCannAttributeList(const int32_t **list, size_t *count) {
+    static const int32_t attributes[] = {0, 1, 2};
+    *list = attributes;
+    *count = sizeof attributes / sizeof *attributes;
+    return 0;
+}
+
+/* This is how many fields of an HcclCommConfig the library knows. Only the name makes a difference here. */
+uint32_t HcclGetCommConfigCapability(void) { return 12; }

@@ -21,7 +21,7 @@ from ..parameters import (
 )
 from ..signatures import SIGNATURES, VALUE_WAIT_CALLS
 
-_C_FILES = ("shim.c", "shim_lines.c", "shim_operators.c")
+_C_FILES = ("shim.c", "shim_lines.c", "shim_callbacks.c", "shim_operators.c")
 _STAND_INS_MODULE = "npu_cts.harness.emulator.operators.stand_ins"
 _LETTERS = {
     "str": "s",
@@ -59,6 +59,8 @@ def _function(index: int, signature: Signature, stand_ins: Sequence[str]) -> str
         return f"intptr_t {name}(void) {{ return 0; }}"
     declarations, puts = _declared_and_put(signature.parameters, "&request")
     head, body = f"{name}({declarations or 'void'})", f"struct buffer request = new_request({index}); {puts}"
+    if name in ("aclrtLaunchHostFunc", "aclrtHostRegisterV2"):
+        body = f"start_own_thread(); {body}"
     if name == "aclInit" and stand_ins:
         code = f"__import__('importlib').import_module({_STAND_INS_MODULE!r}).install(*{list(stand_ins)!r})"
         body = f'run_python("{code}"); {body}'

@@ -67,11 +67,6 @@ def copy(target: int, source: Span) -> Kernel:
     return Kernel("copy", lambda memory: memory.copy(target, source), [source], [Span(target, source.size)])
 
 
-def staged_copy(target: int, data: bytes) -> Kernel:
-    """A copy from pageable memory, whose bytes are taken when it is issued."""
-    return Kernel("copy", lambda memory: memory.write(target, data), [], [Span(target, len(data))])
-
-
 def fill(target: Span, byte: int) -> Kernel:
     return Kernel("fill", lambda memory: memory.fill(target, byte), [], [target])
 
