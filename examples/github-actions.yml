@@ -1,5 +1,5 @@
 # Copy this to .github/workflows/. It needs:
-# - self-hosted runners with the labels npu-2 and npu-8, each with at least that many cards;
+# - self-hosted runners with the labels npu-2, npu-8 and npu-16, each with at least that many cards: the last is an A3;
 # - the variable NPU_IMAGE, whose tags are releases of torch_npu. Each image has CANN, torch, torch_npu and npu-cts[ci].
 name: NPU conformance
 
@@ -21,7 +21,7 @@ jobs:
       fail-fast: false
       matrix:
         release: &releases ["2.10.0.post7", "2.13.0"]
-        cards: &cards [2, 8]
+        cards: &cards [2, 8, 16]
         queue: &queues [0, 1, 2]
         blocking: &blocking [0, 1]
         group: [1, 2, 3]
@@ -36,7 +36,7 @@ jobs:
       # With Ascend Docker Runtime, which mounts the cards and the driver. Jobs on one host share the leases.
       options: --runtime ascend --shm-size 16g
       env:
-        ASCEND_VISIBLE_DEVICES: ${{ matrix.cards == 2 && '0-1' || '0-7' }}
+        ASCEND_VISIBLE_DEVICES: ${{ matrix.cards == 2 && '0-1' || matrix.cards == 8 && '0-7' || '0-15' }}
       volumes:
         - /tmp/npu-cts-leases:/tmp/npu-cts-leases
     env:

@@ -54,6 +54,7 @@ spec:
                 command: [test, -e, /results/ended]
             resources:
               limits:
+                # For whole A3 nodes, ask for 16 here and in --npu-devices.
                 huawei.com/Ascend910: 4
             volumeMounts:
               - name: results

@@ -102,7 +102,7 @@ class Process:
     host: Host
     current: CurrentCall
     communicators: dict[Hashable, Communicator]
-    """They are kept by their root id, or by what they were made from. This and `exports` are shared by every process of the machine."""
+    """The key is a root id, or what it was made from. Every process of the machine shares this and `exports`."""
     exports: dict[int, Export]
     handles: Handles = field(default_factory=Handles)
     default_device: int | None = None

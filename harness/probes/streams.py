@@ -103,6 +103,13 @@ def interprocess_event() -> str:
     return _wait_on_another_card(cann.INTERPROCESS_EVENT)
 
 
+@probe("cann.stream-of-another-device", code(Code.STREAM_CONTEXT), cards=2)
+def stream_of_another_device() -> str:
+    word, stream = cann.new_word(), cann.new_stream()
+    cann.start(device=1)
+    return code(cann.status_of("aclrtMemsetAsync", word, cann.WORD, 0, cann.WORD, stream))
+
+
 @probe("cann.default-stream", NOT_HELD, "value-wait")
 def default_stream() -> str:
     word, other = cann.new_word(), cann.new_stream()

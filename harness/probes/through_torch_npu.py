@@ -10,6 +10,7 @@ from ..targets.runtime import Runtime
 from .probe import HELD, RETURNED, held_or_not, probe, waited_or_not
 
 _SECONDS_TO_BUILD_LINKS = 30
+_REFUSED = "the collective was refused"
 _ROWS, _VALID_ROWS, _HEAD_SIZE = 16, 8, 128
 
 
@@ -62,6 +63,27 @@ def first_collective(npu: Runtime) -> str:
         group.all_reduce(tensor, async_op=True)
         its_stream.query()  # This returns once the task queue has made the call.
         return waited_or_not(held)
+
+
+def _outcome_of_all_reduce(npu: Runtime, tensor: Any) -> str:
+    try:
+        npu.new_group().all_reduce(tensor)
+        npu.synchronize()
+    except RuntimeError:
+        return _REFUSED
+    return "the collective ran"
+
+
+@probe("hccl.one-rank-per-card", _REFUSED, ranks=2, uses_torch_npu=True, disturbs=True)
+def one_rank_per_card(npu: Runtime) -> str:
+    npu.current_stream()  # The worker returns to the default stream of its own device afterwards.
+    npu.set_device(0)
+    return _outcome_of_all_reduce(npu, _ones(npu))
+
+
+@probe("hccl.first-calls-compared", _REFUSED, ranks=2, uses_torch_npu=True, disturbs=True)
+def first_calls_compared(npu: Runtime) -> str:
+    return _outcome_of_all_reduce(npu, _ones(npu).to(torch.float32 if npu.rank else torch.int32))
 
 
 @probe("aclnn.attention-padding", "zeros", "fused-attention", uses_torch_npu=True)

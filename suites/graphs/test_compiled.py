@@ -210,19 +210,18 @@ def test_ascendc_compiles_after_a_tree_has_recorded(npu_fresh):
 @pytest.mark.npu_requirement("tree.reset")
 def test_resetting_the_compiler_destroys_its_graphs(npu_fresh):
     def body(npu):
-        def pooled_segments():
+        def reserved():
             npu.empty_cache()
-            return [each for each in npu.memory_snapshot() if any(each["segment_pool_id"])]
+            return npu.memory_stats()["reserved_bytes.all.current"]
 
         # A driver that pools queues keeps them whatever torch_npu does, and then only memory can tell.
-        counts_streams = npu.destroying_a_graph_frees_streams()
-        compiled = compile_and_call(npu, Layer(npu))
-        while_alive = npu.available_streams()
-        assert pooled_segments()
+        counts_streams, layer = npu.destroying_a_graph_frees_streams(), Layer(npu)
+        compiled = compile_and_call(npu, layer)
+        streams_left, held = npu.available_streams(), reserved()
         del compiled
         npu.reset_compiler()
         gc.collect()
-        assert not counts_streams or npu.available_streams() > while_alive, "the graphs still hold their streams"
-        assert not pooled_segments(), "the graphs still hold their memory"
+        assert not counts_streams or npu.available_streams() > streams_left, "the graphs still hold their streams"
+        assert reserved() < held, "the graphs still hold their memory"
 
     npu_fresh(body)

@@ -43,9 +43,8 @@ def declared(wheel):
         kind = parameter.replace("const ", "").split()[0]
         return "64" if "*" in parameter or "[" in parameter else widths.get(kind, kind)
 
-    functions = re.findall(
-        r"(?:ACL_FUNC_VISIBILITY|MSVP_PROF_API|extern)\s[^;(){}]*?\b((?:acl|Hccl)\w+)\s*\(([^;{}]*?)\)\s*;", text
-    )
+    exported = r"(?:ACL_FUNC_VISIBILITY|MSVP_PROF_API|extern)\s[^;(){}]*?"
+    functions = re.findall(exported + r"\b((?:acl|Hccl)\w+)\s*\(([^;{}]*?)\)\s*;", text)
     return {
         name: [width_of(each) for each in listed.split(",") if each.strip() not in ("", "void")]
         for name, listed in functions

@@ -33,7 +33,7 @@ def contrary_patches():
     from npu_cts.harness.emulator import dispatch, server
     from npu_cts.harness.emulator.calls.streams import InterprocessEvent
     from npu_cts.harness.emulator.clients import HANDLERS
-    from npu_cts.reference.device import graphs
+    from npu_cts.reference.device import collectives, graphs
     from npu_cts.reference.device.errors import Code, require
     from npu_cts.reference.device.host import Event
     from npu_cts.reference.device.machine import Machine
@@ -100,7 +100,7 @@ def contrary_patches():
     accepting = [mock.patch.object(dispatch, "_refuse", lambda caller, *refusal: caller.done(0, ""))]
     refusals = """out-of-streams destroy-running-graph synchronise-in-capture outside-event unjoined-stream
         record-after-join wait-between-captures replay-of-open-capture capture-of-default-stream
-        copy-in-global-capture empty-update"""
+        copy-in-global-capture empty-update stream-of-another-device"""
     return {
         **{f"cann.{name}": accepting for name in refusals.split()},
         "cann.value-wait-support": [around("aclrtValueWrite", lambda *_, **__: require(False, "", Code.NOT_SUPPORTED))],
@@ -129,6 +129,10 @@ def contrary_patches():
         "hccl.collective-awaits-all": [ignored("HcclAllReduce")],
         "hccl.send-awaits-receive": [ignored("HcclSend"), ignored("HcclRecv")],
         "hccl.first-collective": [around("HcclAllReduce", wait_for_stream)],
+        "hccl.one-rank-per-card": [
+            mock.patch.object(collectives.Communicator, "_member", lambda *its: collectives.Member(*its))
+        ],
+        "hccl.first-calls-compared": [mock.patch.object(collectives, "_sized", lambda name, data: name)],
         "aclnn.attention-padding": [mock.patch.object(torch, "zeros", torch.ones)],
     }
 
