@@ -83,7 +83,13 @@ def test_emptying_keeps_live_and_pending_buffers(npu_fresh):
     npu_fresh(body, env={**only(None), **NOT_BLOCKING})
 
 
-@pytest.mark.parametrize("setting", [None, "pinned_use_background_threads:True", "pin_memory_expandable_segments:True"])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        pytest.param(each, marks=pytest.mark.npu_needs_keys(each or ""))
+        for each in (None, "pinned_use_background_threads:True", "pin_memory_expandable_segments:True")
+    ],
+)
 @pytest.mark.parametrize("last_to_finish", [0, 1])
 @pytest.mark.npu_requirement("pinned.not-reused-while-pending")
 def test_a_buffer_waits_for_every_stream_that_copies_a_part_of_it(npu_fresh, setting, last_to_finish):

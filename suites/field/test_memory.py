@@ -67,8 +67,13 @@ def test_600_adjacent_blocks_come_back_at_once_beside_the_one_chosen(npu_fresh):
         npu.synchronize()
 
         # The first block is free and fits, and the others are about to merge with it.
-        again = [allocate(npu, KB).fill_(mark) for mark in range(3)]
         with symptom_of("lazy-reclaim-merges-chosen-block"):
+            try:
+                again = [allocate(npu, KB) for _ in range(3)]
+            except Exception as error:  # An allocator that reads a block which it has deleted can raise anything.
+                raise AssertionError(f"a block of the cache could not be allocated: {error!r}") from error
+            for mark, each in enumerate(again):
+                each.fill_(mark)
             assert [each.data_ptr() - start for each in again] == [0, KB, 2 * KB]
             assert [each.cpu().unique().tolist() for each in again] == [[0], [1], [2]]
             assert current(npu, "active") == 4

@@ -67,8 +67,11 @@ def has_triton_ascend() -> bool:
 
 
 def has_ascendc() -> bool:
+    """2.7.1.post11 ships the backend's folder, but has no loader by which it could be chosen."""
     package = builds.package_folder()
-    return package is not None and (package / "_inductor/ascendc").is_dir()
+    if package is None or not (package / "_inductor/ascendc").is_dir():
+        return False
+    return b"ascendc" in (package / "_inductor/__init__.py").read_bytes()
 
 
 def _stand_in_for_triton_ascend() -> None:
