@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from npu_cts.reference.runtime.alloc_conf import Dialect, keys_of
 
+from ..catalogue.baselines import baseline_for
 from ..catalogue.expectations.defects import Defect, known_defects
-from ..catalogue.releases import release_named
 from ..catalogue.stack import FEATURES_OF_THE_MACHINE
 from ..support.errors import SetupError
 from .schema import Report
@@ -26,7 +26,7 @@ def release_file(reports: Sequence[Report]) -> str:
         features.add("graph-tree")
     cases = [case for report in reports for case in report.cases]
     seen = {str(case.defect) for case in cases if case.standing in ("inherited", "defect of another release")}
-    baseline = release_named(stack.baseline.release)
+    baseline = baseline_for(stack.baseline.release).release  # Its own file may be the one that is being written.
     untried = {
         name for name in baseline.defects if not any(_was_tried(known_defects()[name], each) for each in reports)
     }

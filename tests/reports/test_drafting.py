@@ -1,5 +1,6 @@
 """npu-cts draft-release, on a made-up report in which each case ends as the catalogue says of a release."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,19 @@ def test_the_draft_is_the_releases_file(npu_cts, tmp_path, version):
     # What this machine could not show comes from the baseline, and the draft says so.
     assert set(drafted.defects) == {*release.defects, *UNSEEN}
     assert f"are taken from 2.10.0.post7: {', '.join(UNSEEN)}\n" in output
+
+
+def test_the_draft_can_be_sent_to_the_file_of_its_own_baseline(npu_cts, tmp_path, monkeypatch):
+    report = report_of(tmp_path / "report", releases.release_named("2.10.0.post7"))
+    folder = shutil.copytree(Path(releases.__file__).parent, tmp_path / "releases")
+    (folder / "2.10.0.post7.toml").write_text("")
+    monkeypatch.setattr(releases, "__file__", str(folder / "__init__.py"))
+    releases.known_releases.cache_clear()
+    try:
+        status, output = npu_cts("draft-release", report)
+    finally:
+        releases.known_releases.cache_clear()
+    assert (status, '"deferred-update"' in output) == (0, True)
 
 
 def test_an_unexplained_failure_is_named_and_an_incomplete_run_is_refused(npu_cts, tmp_path):

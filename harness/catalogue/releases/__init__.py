@@ -40,7 +40,8 @@ def read_release(path: Path) -> Release:
 def known_releases() -> dict[str, Release]:
     """Return them by version, oldest first."""
     paths = sorted(Path(__file__).parent.glob("*.toml"), key=lambda path: Version(path.stem))
-    return {path.stem: read_release(path) for path in paths}
+    # A shell has already emptied the file into which it sends the output of `npu-cts draft-release`.
+    return {path.stem: read_release(path) for path in paths if path.stat().st_size}
 
 
 def newest_that_has_run() -> Release:
