@@ -44,6 +44,11 @@ class Form:
         return "-".join(filter(None, [f"v{self.version}", self.layout, self.dtype, grouping, self.mask, paging, phase]))
 
     @property
+    def element_type(self):
+        """Older releases of CANN take only bfloat16 in TND. Such a form keeps its name, by which reports know it."""
+        return torch.bfloat16 if self.layout == "TND" else getattr(torch, self.dtype)
+
+    @property
     def operator(self):
         return _NAMES[self.version][0]
 
@@ -100,7 +105,7 @@ class Problem:
         return torch.cat([output[batch, :rows] for batch, rows in enumerate(self.rows)])
 
     def _random(self, length, heads):
-        return torch.randn(length, heads, HEAD_SIZE, generator=self._generator).to(getattr(torch, self.form.dtype))
+        return torch.randn(length, heads, HEAD_SIZE, generator=self._generator).to(self.form.element_type)
 
     def _mask(self, tokens):
         """The operator's mask in a list, or an empty one, and what each row of each batch sees."""

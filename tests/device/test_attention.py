@@ -4,6 +4,7 @@ import torch.nn.functional as functional
 
 from npu_cts.reference.device.errors import DeviceError
 from npu_cts.reference.device.kernels.attention import Options, attention
+from npu_cts.reference.device.kernels.rounding import Rounding
 
 TO_LAYOUT = {
     "BNSD": lambda tensor: tensor,
@@ -37,6 +38,14 @@ def test_valid_rows_match_pytorch_and_the_others_hold_zeros(bench, layout):
             *(each.float() for each in parts), scale=0.25, enable_gqa=True
         )
     torch.testing.assert_close(output, TO_LAYOUT[layout](expected).half(), atol=1e-3, rtol=1e-3)
+
+
+def test_the_others_hold_zeros_on_a_machine_that_perturbs_results_too(bench):
+    exact = run(bench, query_lengths=[2])[1].clone()
+    bench.memory.rounded = Rounding(perturbed=True)
+    perturbed = run(bench, query_lengths=[2])[1]
+    assert (perturbed[:, :, :2] != exact[:, :, :2]).all()
+    assert not perturbed[:, :, 2:].any()
 
 
 def test_one_length_serves_every_batch(bench):

@@ -22,7 +22,7 @@ from ..clients import Caller, serves
 from ..decoding import decode
 from ..operators import OPERATORS, plugins
 from ..operators.element_types import check_types
-from ..operators.kernels import Arguments, arguments_of, kernel_for, outputs_of
+from ..operators.kernels import Arguments, arguments_of, check_shapes, kernel_for, outputs_of
 from ..operators.plugin_kernels import call_plugin, plugin_kernel
 from ..operators.registry import STAND_INS, Operator
 from ..wire import Payload
@@ -46,8 +46,8 @@ _MISDECLARED = """the plugin's parameters for {name} do not fit torch_npu's call
 kind. TORCH_NPU_LOGS=+op_plugin prints what torch_npu passes."""
 _LEGACY = """CANN's legacy interface (aclop) is not emulated, and torch_npu runs this operator through it. \
 The emulator lacks it, which says nothing about your program. torch_npu does so for an operator that has no aclnn \
-form, for most operators on a tensor in an internal format, and for all with jit_compile=True. Some operators have an aclnn form \
-only from CANN 9 on, or on the 950: try --cann 9.1.0."""
+form, for most operators on a tensor in an internal format, and for all with jit_compile=True. Some operators have an \
+aclnn form only from CANN 9 on, or on the 950: try --cann 9.1.0."""
 _core_limits: WeakKeyDictionary[Stream, dict[int, int]] = WeakKeyDictionary()
 
 
@@ -69,6 +69,7 @@ def check(caller: Caller, call: bytes) -> int:
     try:
         operator, given = _decoded(caller, call)
         check_types(operator, given, caller.host.machine.config.chip)
+        check_shapes(operator, given)
         kernel_for(operator, given, caller.process.result_shapes)
         if operator.sums_over:
             _member_named(caller, given[operator.sums_over])

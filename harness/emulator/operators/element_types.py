@@ -26,13 +26,18 @@ def documented_types() -> dict[str, str]:
 
 
 def check_types(operator: Operator, given: Arguments, chip: str) -> None:
-    """Judge the first tensor that the operator reads. Where CANN's documents name no types, any is taken."""
-    first = next(views_in([given[each.name] for each in operator.parameters if each.role in _READ]), None)
-    if first is None or operator.name in _table()["moving"].split():
+    if operator.name in _table()["moving"].split():
         return
-    dtype = _name_of(first)
     lacking = _table()["chip_lacks"].get(chip, "").split()
-    require(dtype not in lacking, f"the {chip} does not compute in {dtype}", Code.OPERATOR_ARGUMENT)
+    for dtype in map(_name_of, views_in(list(given.values()))):
+        require(dtype not in lacking, f"the {chip} does not compute in {dtype}", Code.OPERATOR_ARGUMENT)
+    if first := next(views_in([given[each.name] for each in operator.parameters if each.role in _READ]), None):
+        _check_first_input(operator, given, first)
+
+
+def _check_first_input(operator: Operator, given: Arguments, first: TensorView) -> None:
+    """Where CANN's documents name no types, any is taken."""
+    dtype = _name_of(first)
     allowed = (operator.types or documented_types().get(operator.name, dtype)).split()
     is_allowed = dtype in allowed
     if not operator.types:

@@ -21,6 +21,7 @@ from ..decoding import decode, skip
 from ..wire import Payload
 from .plugin_kernels import plugin_kernel
 from .registry import Operator, Role
+from .shapes import Shapes
 
 Arguments = dict[str, Any]
 # These come of a function that does not fit its declaration, or that the CPU cannot run. No program is to blame.
@@ -60,6 +61,14 @@ def outputs_of(operator: Operator, given: Arguments) -> list[TensorView | None]:
     for name in _plan(operator).outputs:
         outputs += given[name] if isinstance(given[name], list) else [given[name]]
     return outputs
+
+
+def check_shapes(operator: Operator, given: Arguments) -> None:
+    if operator.shapes:
+        plan = _plan(operator)
+        inputs = kernels.views_in([given[each] for each in plan.positional + plan.keywords])
+        overwritten = given[plan.outputs[0]].shape if "Inplace" in operator.name else None
+        operator.shapes(Shapes([each.shape for each in inputs], overwritten, given))
 
 
 def kernel_for(operator: Operator, given: Arguments, result_shapes: dict[int, torch.Size]) -> Kernel:

@@ -33,7 +33,7 @@ class Export(NamedTuple):
 
     name: str
     kinds: Sequence[str]
-    is_always_checked: bool
+    asking: int
     updatable: bool
     is_from_plugin: bool
 
@@ -117,7 +117,7 @@ def exports(plugins: tuple[str, ...]) -> Exports:
 
 def _export(operator: Operator) -> Export:
     kinds = [each.kind for each in operator.parameters]
-    return Export(operator.name, kinds, operator.is_always_checked, operator.updatable, operator.is_from_plugin)
+    return Export(operator.name, kinds, operator.asking, operator.updatable, operator.is_from_plugin)
 
 
 def users_traceback(error: BaseException) -> str:

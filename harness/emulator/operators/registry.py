@@ -8,9 +8,11 @@ import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
+
+from .shapes import Shapes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,6 +31,14 @@ class Role(Enum):
     """Only one value of it is emulated."""
     IGNORED = "ignored"
     """It changes nothing that the model has."""
+
+
+class Asking(IntEnum):
+    """When the shim asks the server to judge a call. shim_operators.c has the same numbers."""
+
+    FOR_NEW_TYPES = 0
+    FOR_NEW_SHAPES = 1
+    ALWAYS = 2
 
 
 class OperatorParameter(NamedTuple):
@@ -51,6 +61,8 @@ class Operator:
     """It gets the arguments, and returns how many bytes of scratch memory the operator asks for."""
     rules: Callable[[SimpleNamespace], None] | None = None
     """It gets the arguments before the launch, and raises DeviceError for those that are refused."""
+    shapes: Callable[[Shapes], None] | None = None
+    """It is one of the rules in shapes.py. Those cost far less than `rules`, as the shim remembers their verdicts."""
     updatable: bool = False
     """Whether it can tell the largest workspace that an update of a captured launch may need."""
     sums_over: str | None = None
@@ -63,10 +75,11 @@ class Operator:
     """Whether a user declared it. Its declaration and its function's results are then checked."""
 
     @property
-    def is_always_checked(self) -> bool:
-        """Tell whether each call must ask the server. Otherwise only one with new types does."""
+    def asking(self) -> Asking:
         is_partial = any(each.role is Role.FIXED for each in self.parameters)
-        return bool(self.workspace or self.rules or self.builds_kernel or self.sums_over or is_partial)
+        if self.workspace or self.rules or self.builds_kernel or self.sums_over or is_partial:
+            return Asking.ALWAYS
+        return Asking.FOR_NEW_SHAPES if self.shapes else Asking.FOR_NEW_TYPES
 
 
 OPERATORS: dict[str, Operator] = {}

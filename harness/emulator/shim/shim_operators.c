@@ -41,7 +41,10 @@ union argument {
  * in silence. So what we lack is then launched all the same, and fails its stream, where every wait reports it. */
 static bool must_fail_later(int status) {
     char thread[16] = "";
-    return status == NOT_MODELLED && prctl(PR_GET_NAME, thread) == 0 && strcmp(thread, "acl_thread") == 0;
+    if (status != NOT_MODELLED || prctl(PR_GET_NAME, thread) != 0 || strcmp(thread, "acl_thread") != 0) return false;
+    /* torch_npu never sees this error. After one that it had seen, its thread would not be preparing an operator. */
+    a_gap_stopped_the_queue = false;
+    return true;
 }
 
 static struct descriptor *new_call(const char *name) {
@@ -57,34 +60,68 @@ static struct descriptor *new_executor(const struct descriptor *call) {
     return executor;
 }
 
-/* A tensor's description starts with its type and its format. */
-static uint64_t mix_in_type(uint64_t hash, const struct descriptor *tensor) {
-    const uint64_t *head = tensor ? (const uint64_t *)tensor->content.bytes : NULL;
-    return (hash ^ (head ? 1 + head[0] + (head[1] << 8) : 0)) * 0x100000001B3;
+/* When the server is asked to judge a call. registry.py has the same numbers. */
+enum asking { FOR_NEW_TYPES, FOR_NEW_SHAPES, ALWAYS };
+enum { TENSOR_HEAD_WORDS = 4, KNOWN_SIZES = 32 };
+
+/* A hash of all that the server's verdict on a call can depend on. */
+struct likeness {
+    uint64_t hash;
+    bool with_shapes;
+    int size_count;
+    int64_t sizes[KNOWN_SIZES];
+};
+
+static void mix_in(struct likeness *likeness, uint64_t word) {
+    likeness->hash = (likeness->hash ^ likeness->hash >> 32 ^ word) * 0x9E3779B97F4A7C15;
+}
+
+/* A size above 1 counts only as the first one that it equals. So a sequence that grows at each step asks only once. */
+static void mix_in_size(struct likeness *likeness, int64_t size) {
+    int at = 0;
+    while (at < likeness->size_count && likeness->sizes[at] != size) at++;
+    if (at == likeness->size_count && at < KNOWN_SIZES) likeness->sizes[likeness->size_count++] = size;
+    mix_in(likeness, size > 1 && at < KNOWN_SIZES ? ~at : size);
+}
+
+/* A tensor's description is its type, format, storage and offset, and then its sizes and its strides. */
+static void mix_in_tensor(struct likeness *likeness, const struct descriptor *tensor) {
+    if (!tensor) return mix_in(likeness, 0);
+    const int64_t *head = (const int64_t *)tensor->content.bytes;
+    const uint64_t rank = likeness->with_shapes ? (tensor->content.size / sizeof *head - TENSOR_HEAD_WORDS) / 2 : 0;
+    mix_in(likeness, 1 + head[0] + (head[1] << 8) + (rank << 16));
+    for (uint64_t axis = 0; axis < rank; axis++) mix_in_size(likeness, head[TENSOR_HEAD_WORDS + axis]);
+}
+
+static void mix_in_list(struct likeness *likeness, const struct descriptor *list) {
+    for (uint64_t at = 0; list && at < list->member_count && (at == 0 || likeness->with_shapes); at++)
+        mix_in_tensor(likeness, list->members[at]);
 }
 
 /* `kinds` has a letter for each argument: word, real or string, or the one in its descriptor's tag.
  * Asking the server costs more than a small kernel. So unless it must always judge the arguments, it is asked only
- * the first time that an operator gets tensors of some types. */
-static int prepare(const char *name, bool always_checked, const char *kinds, const union argument *given,
+ * about a call that is unlike those which it has accepted. */
+static int prepare(const char *name, enum asking asking, const char *kinds, const union argument *given,
                    uint64_t *size, struct descriptor **executor) {
     static _Atomic uint64_t accepted[KEPT_CHECKS];
     struct descriptor *call = new_call(name);
-    uint64_t types = (uintptr_t)name * 0x9E3779B97F4A7C15;
+    struct likeness likeness = {.with_shapes = asking == FOR_NEW_SHAPES};
+    mix_in(&likeness, (uintptr_t)name);
     for (; *kinds; kinds++, given++) {
         const struct descriptor *described = given->pointer;
         if (*kinds == 'w') put_word(&call->content, given->word);
         else if (*kinds == 'r') put_real(&call->content, given->real);
         else if (*kinds == 's') put_string(&call->content, given->pointer);
         else put_descriptor(&call->content, described);
-        if (*kinds == 't') types = mix_in_type(types, described);
-        if (*kinds == 'l' && described && described->member_count) types = mix_in_type(types, described->members[0]);
+        if (*kinds == 't') mix_in_tensor(&likeness, described);
+        else if (*kinds == 'l') mix_in_list(&likeness, described);
+        else if (*kinds == 'w' && likeness.with_shapes) mix_in(&likeness, given->word);
     }
-    _Atomic uint64_t *slot = &accepted[(types ^ types >> 32) % KEPT_CHECKS];
+    _Atomic uint64_t *slot = &accepted[(likeness.hash >> 32) % KEPT_CHECKS];
     int status = *size = 0;
-    if (always_checked || *slot != types) {
+    if (asking == ALWAYS || *slot != likeness.hash) {
         status = npu_cts_check_operator(call, (uintptr_t)size);
-        if (status == 0) *slot = types;
+        if (status == 0) *slot = likeness.hash;
     }
     if (must_fail_later(status)) status = 0;
     if (status == 0) *executor = new_executor(call);
@@ -115,7 +152,7 @@ static char letter_of(const void *pointer) {
 }
 
 /* A C call carries no types. With a parameter too few or of a wrong kind, we would write over the program's memory. */
-__attribute__((unused)) static int prepare_for_plugin(const char *name, bool always_checked, const char *kinds,
+__attribute__((unused)) static int prepare_for_plugin(const char *name, enum asking asking, const char *kinds,
                                                       const union argument *given, uint64_t *size,
                                                       struct descriptor **executor) {
     bool fits = is_readable(size) && !letter_of(size) && is_readable(executor) && !letter_of(executor);
@@ -126,7 +163,7 @@ __attribute__((unused)) static int prepare_for_plugin(const char *name, bool alw
         else if (kinds[at] == 's') fits &= is_readable(pointer) && !letter_of(pointer);
         else fits &= letter_of(pointer) == kinds[at];
     }
-    return fits ? prepare(name, always_checked, kinds, given, size, executor) : prepare_missing(name);
+    return fits ? prepare(name, asking, kinds, given, size, executor) : prepare_missing(name);
 }
 
 static void put_launch(struct buffer *request, bool may_block, struct descriptor *executor, const uint64_t place[3]) {
@@ -174,8 +211,8 @@ enum { FORMAT_ND = 2, FORMAT_NZ = 29, NZ_ROWS = 16, NZ_ROW_BYTES = 32 };
 
 int aclnnNpuFormatCastCalculateSizeAndFormat(const struct descriptor *tensor, int format, int dtype, int64_t **shape,
                                              uint64_t *rank, int *actual_format) {
-    const int64_t *head = (const int64_t *)tensor->content.bytes, *sizes = head + 4;
-    size_t count = (tensor->content.size / sizeof *head - 4) / 2, bytes = scalar_bytes(dtype);
+    const int64_t *head = (const int64_t *)tensor->content.bytes, *sizes = head + TENSOR_HEAD_WORDS;
+    size_t count = (tensor->content.size / sizeof *head - TENSOR_HEAD_WORDS) / 2, bytes = scalar_bytes(dtype);
     if (format != FORMAT_ND && (format != FORMAT_NZ || count < 2 || bytes == 0))
         return prepare_missing("aclnnNpuFormatCastCalculateSizeAndFormat");
     int64_t *stored = *shape = malloc((count + 2) * sizeof *stored); /* The caller frees it. */

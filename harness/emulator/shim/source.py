@@ -76,7 +76,7 @@ def _operator_functions(operator: Export) -> Iterator[str]:
     yield (
         f"UNOPTIMISED int {name}GetWorkspaceSize({declarations}uint64_t *size, struct descriptor **executor) {{ "
         f"union argument given[] = {{{values}}}; "
-        f'return {prepare}("{name}", {int(operator.is_always_checked)}, "{letters}", given, size, executor); }}'
+        f'return {prepare}("{name}", {int(operator.asking)}, "{letters}", given, size, executor); }}'
     )
     yield _alias(name, "launch")
     if operator.updatable:

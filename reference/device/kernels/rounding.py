@@ -27,10 +27,13 @@ class Rounding:
         self._random = torch.Generator().manual_seed(0) if perturbed else None
 
     def __call__(self, result: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """If perturbed, each finite element moves one unit in the last place, and another way each time."""
+        """If perturbed, each finite element moves one unit in the last place, and another way each time.
+
+        Zeros stay, since rounding does not make them: they come of padding, masks and products with zero.
+        """
         if self._random is None or not dtype.is_floating_point or dtype.itemsize == 1:
             return result
         result = result.to(dtype)
         upwards = torch.rand(result.shape, generator=self._random) < 0.5
         moved = torch.nextafter(result, torch.where(upwards, torch.inf, -torch.inf).to(result.dtype))
-        return torch.where(result.isfinite() & moved.isfinite(), moved, result)
+        return torch.where(result.isfinite() & (result != 0) & moved.isfinite(), moved, result)

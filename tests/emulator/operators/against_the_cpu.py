@@ -189,8 +189,6 @@ EXPRESSIONS = [
     recurrent(torch.nn.LSTM, x); recurrent(torch.nn.LSTM, x, batch_first=True); recurrent(torch.nn.GRU, x)
     recurrent(torch.nn.GRU, x, num_layers=2, bidirectional=True, batch_first=True)
     torch._add_relu(x, y, alpha=-0.5); torch._add_relu_(x, y); torch._masked_softmax(image(x), image(n) > 2, 3, 2)
-    torch.fake_quantize_per_tensor_affine(x, y[0, 0] / 9, i[0].int(), -4, 7)
-    torch.fake_quantize_per_channel_affine(x, y[:, 0] / 9, i.int(), 0, -4, 7)
     gradients(lambda x, y: F.embedding(n, x).softmax(-1).square().mean() * y, x, y)
     """.replace("\n", ";").split(";"),
 ]

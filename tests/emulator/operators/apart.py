@@ -3,8 +3,12 @@
 Most show that what the emulator lacks or a card refuses fails at the user's line, and does no harm to later work.
 """
 
+import functools
 import multiprocessing
 import os
+import pickle
+import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -101,6 +105,57 @@ def types_that_a_card_refuses_are_refused():
     mask = torch.ones(2, 2, dtype=torch.bool).npu()
     refused(lambda: torch.ops.aten.native_dropout_backward(doubles.float(), mask, 2.0), "161002", "bits in uint8")
     assert (doubles + doubles).tolist() == [[2, 2], [2, 2]]
+
+
+@apart()
+def shapes_that_a_card_refuses_are_refused():
+    """Each call is first made with shapes that fit, as what was accepted must not be taken for all."""
+    for call, good, bad, reason in [
+        (torch.Tensor.copy_, [(2, 3), (3,)], [(2, 3), (4,)], "shapes [2, 3] and [4] do not broadcast"),
+        (torch.Tensor.copy_, [(2, 3), (2, 3)], [(2, 3), (3, 2)], "do not broadcast"),
+        (torch.Tensor.mul_, [(2, 3), (1, 3)], [(1, 3), (2, 3)], "shape [2, 3] does not fit into [1, 3]"),
+        (lambda x, y: x.masked_fill_(y > 0, 1), [(2, 3), (3,)], [(2, 3), (2,)], "do not broadcast"),
+        (torch.matmul, [(5, 2, 3), (3, 4)], [(5, 2, 3), (4, 3)], "[5, 2, 3] and [4, 3] cannot be multiplied"),
+        (torch.bmm, [(2, 3, 4), (2, 4, 5)], [(2, 3, 4), (6, 4, 5)], "do not broadcast"),
+        (torch.nn.functional.linear, [(2, 3), (5, 3), (5,)], [(2, 3), (5, 4), (5,)], "cannot be multiplied"),
+        (torch.mv, [(2, 3), (3,)], [(2, 3), (2,)], "cannot be multiplied"),
+        (lambda *x: torch.cat(x), [(2, 3), (4, 3), (0,)], [(2, 3), (4, 3), (2, 4)], "joined along dimension 0"),
+        (lambda *x: torch.stack(x), [(2, 3), (2, 3)], [(2, 3), (4, 3)], "cannot be stacked"),
+        (lambda x: x.softmax(len(x)), [(2, 5, 7)], [(3, 5, 7)], "dimension 3 is outside -3..2"),
+    ]:
+        call(*(torch.ones(each).npu() for each in good))
+        refused(functools.partial(call, *(torch.ones(each).npu() for each in bad)), "161002", reason)
+    later_work_is_right()
+
+
+@apart()
+def the_profiler_starts_and_stops_and_says_that_it_has_no_timings():
+    import torch_npu.profiler
+
+    with open("profiler.log", "w") as log:
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    traces = []
+    with torch_npu.profiler.profile(on_trace_ready=traces.append):
+        later_work_is_right()
+    later_work_is_right()
+    assert len(traces) == 1
+    assert "the profile will hold no timings of the device" in Path("profiler.log").read_text()
+
+
+@apart()
+def a_snapshot_of_memory_is_written():
+    torch.npu.memory._record_memory_history()
+    kept = torch.ones(1000).npu()
+    torch.npu.memory._dump_snapshot("snapshot.pickle")
+    (segment,) = pickle.loads(Path("snapshot.pickle").read_bytes())["segments"]
+    assert (segment["address"], segment["requested_size"]) == (kept.data_ptr(), kept.nbytes)
+
+
+@apart()
+def a_dump_of_operators_is_refused_by_name():
+    later_work_is_right()
+    refused(torch.npu.init_dump, "aclmdlInitDump", "not emulated")
+    later_work_is_right()
 
 
 @apart()

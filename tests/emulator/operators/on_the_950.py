@@ -10,6 +10,8 @@ _HERE = Path(__file__).parent
 _general, _serving = (runpy.run_path(_HERE / f"{each}.py") for each in ("against_the_cpu", "serving"))
 _DIFFERENT = ("pool2d", "bucketize", "index_fill", "attention(", "random_", "exponential_", "dropout(", "layer_norm")
 _DIFFERENT += ("fused(", "recurrent(")
+# On the 950 torch_npu refuses the first two, and does not pass the sinks of the third to CANN.
+_NOT_HERE = ("prompt_and_incremental", "an_update_gives_captured_training", "fusion_attention_with_sinks")
 
 
 def microscaled(dtype, largest_exponent, error):
@@ -48,33 +50,16 @@ def grouped_product_in_float8():
     _serving["same"](actual, _serving["by_expert"](x, weights) / 2)
 
 
-def an_update_gives_captured_training_attention_other_lengths():
-    query, key, value = inputs = torch.randn(3, 6, 2, 16)
-    on_card, ends = inputs.npu(), torch.tensor([6])
-    with torch.npu.graph(graph := torch.npu.NPUGraph(), auto_dispatch_capture=True):
-        result = torch.ops.npu.npu_fusion_attention_v3(*on_card, 2, "TND", actual_seq_qlen=ends, actual_seq_kvlen=ends)
-    graph.update([dict.fromkeys(["actual_seq_qlen", "actual_seq_kvlen"], torch.tensor([2, 6]))])
-    graph.replay()
-    _serving["same"](result[0][2:], _serving["attended"](query[2:], key[2:], value[2:], 1)[0])
-
-
 CASES = {
     # torch_npu's first grouped product chooses the operator for all later ones.
     "grouped_product_in_float8": grouped_product_in_float8,
     **{name: case for name, case in _general["CASES"].items() if any(each in name for each in _DIFFERENT)},
-    **{name: case for name, case in _serving["CASES"].items() if name != "prompt_and_incremental_attention"},
+    **{name: case for name, case in _serving["CASES"].items() if not name.startswith(_NOT_HERE)},
     "the gradient of cdist": functools.partial(_general["compare"], *["with_gradients(torch.cdist, x, y)"] * 2),
     "microscaled-float4": functools.partial(microscaled, None, 2, 0.25),
     "microscaled-float8": functools.partial(microscaled, torch.float8_e4m3fn, 8, 1 / 16),
     "an LSTM of two layers": functools.partial(
         _general["compare"], *["recurrent(torch.nn.LSTM, x, num_layers=2, bidirectional=True)"] * 2
     ),
-    **{
-        each.__name__: each
-        for each in (
-            product_in_float8,
-            batched_product_in_nz,
-            an_update_gives_captured_training_attention_other_lengths,
-        )
-    },
+    **{each.__name__: each for each in (product_in_float8, batched_product_in_nz)},
 }

@@ -1,10 +1,13 @@
 """Each operator against the CPU or its documented formula, and what becomes of one that cannot run."""
 
 import pytest
+import torch
 
 from npu_cts.harness.emulator.operators import OPERATORS
-from npu_cts.harness.emulator.operators.element_types import documented_types
+from npu_cts.harness.emulator.operators.element_types import check_types, documented_types
+from npu_cts.reference.device.errors import DeviceError
 from npu_cts.reference.device.kernels import attention
+from npu_cts.reference.device.memory import TensorView
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +39,15 @@ def test_a_case_launches_the_operator(on_the_910b, on_the_950, name):
 
 def test_no_case_meets_a_race(on_the_910b, on_the_950):
     assert [each for each in on_the_910b.findings + on_the_950.findings if each.kind != "failure"] == []
+
+
+@pytest.mark.parametrize("types", [("bfloat16", "float32"), ("float32", "bfloat16")], ids=["read", "written"])
+def test_the_310p_refuses_bfloat16_and_the_910b_takes_it(types):
+    source, out = (TensorView(0, getattr(torch, each), (2,), (1,)) for each in types)
+    cast = OPERATORS["aclnnCast"], {"self": source, "out": out}
+    check_types(*cast, "910B")
+    with pytest.raises(DeviceError, match="the 310P does not compute in bfloat16"):
+        check_types(*cast, "310P")
 
 
 def test_the_table_of_types_names_only_operators_that_there_are():

@@ -94,8 +94,14 @@ def test_a_plugin_that_cannot_be_loaded_gives_status_2_and_the_cause(
     monkeypatch.chdir(tmp_path)
     if source is not None:
         (tmp_path / "mine.py").write_text(source)
-    status, output = npu_cts("emulate", f"--plugin={plugin}", "true")
+    status, output = npu_cts("operators", f"--plugin={plugin}")
     assert (status, cause in output) == (2, True)
+
+
+def test_emulate_does_not_start_the_program_then(project):
+    project.write("mine.py", "def")
+    finished = project.run("npu-cts", "emulate", "--plugin=mine", "echo", "it started")
+    assert (finished.status, "SyntaxError" in finished.output, "it started" in finished.output) == (2, True, False)
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,25 @@
 """What the areas share. Their `torch` is imported on first use, which only the server gets to."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from npu_cts.reference.device.errors import Code, require
 
 from ....support.lazy import torch
+from .. import shapes
 from ..registry import declare, operator
 
 __all__ = [
     "Ints",
     "Tensor",
     "declare",
+    "declare_elementwise",
     "emulated",
     "filled",
     "gradients",
     "operator",
+    "shapes",
     "torch",
     "undefined",
     "valid",
@@ -28,6 +32,7 @@ else:
     Tensor = object
 
 Ints = list[int]
+declare_elementwise = functools.partial(declare, shapes=shapes.broadcast)
 
 
 def valid(condition: object, reason: str) -> None:

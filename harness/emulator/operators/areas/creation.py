@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .common import Ints, Tensor, declare, operator, torch
+from .common import Ints, Tensor, declare, operator, shapes, torch
 
 declare("aclnnInplaceZero", "tensor self", "zeros_like")
 declare("aclnnInplaceOne", "tensor self", "ones_like")
@@ -13,7 +13,7 @@ declare("aclnnEye", "i64 rows, i64 columns, out tensor out")
 declare("aclnnComplex aclnnPolar", "tensor first, tensor second, out tensor out")
 
 
-@operator("aclnnInplaceCopy", "out tensor self, tensor source")
+@operator("aclnnInplaceCopy", "out tensor self, tensor source", shapes=shapes.broadcast)
 @operator("aclnnNpuFormatCast", "tensor self, out tensor out")
 @operator("aclnnCast", "tensor self, i32 _dtype, out tensor out")
 def copy(source: Tensor) -> Tensor:

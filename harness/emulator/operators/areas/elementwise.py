@@ -1,6 +1,6 @@
 """Arithmetic on each element."""
 
-from .common import Tensor, declare, operator, torch
+from .common import Tensor, declare, declare_elementwise, operator, shapes, torch
 
 _ROUNDING_MODES = (None, "trunc", "floor")
 _ON_ONE = "tensor self, out tensor out"
@@ -28,7 +28,7 @@ declare("aclnnAngleV2", _ON_ONE, "angle")
 declare("aclnnRoundDecimals aclnnInplaceRoundDecimals", "tensor self, *, i64 decimals, out tensor out", "round")
 declare("aclnnNanToNum aclnnInplaceNanToNum", "tensor self, f32 nan, f32 high, f32 low, out tensor out")
 
-declare(
+declare_elementwise(
     "aclnnAdd aclnnInplaceAdd aclnnSub aclnnInplaceSub aclnnRsub",
     "tensor self, tensor other, *, scalar alpha, out tensor out",
 )
@@ -36,7 +36,7 @@ declare("aclnnAdds aclnnInplaceAdds", _WITH_SCALED_SCALAR, "add")
 declare("aclnnSubs aclnnInplaceSubs", _WITH_SCALED_SCALAR, "sub")
 declare("aclnnRsubs", _WITH_SCALED_SCALAR, "rsub")
 declare("aclnnAddV3", "scalar self, tensor other, *, scalar alpha, out tensor out", "add")
-declare(
+declare_elementwise(
     """
     aclnnMul aclnnInplaceMul aclnnDiv aclnnInplaceDiv aclnnFloorDivide aclnnInplaceFloorDivide
     aclnnMaximum aclnnMinimum aclnnAtan2 aclnnInplaceAtan2 aclnnGcd aclnnLogAddExp aclnnLogAddExp2
@@ -46,44 +46,46 @@ declare(
 declare("aclnnMuls aclnnInplaceMuls", _WITH_SCALAR, "mul")
 declare("aclnnDivs aclnnInplaceDivs", _WITH_SCALAR, "div")
 declare("aclnnFloorDivides aclnnInplaceFloorDivides", _WITH_SCALAR, "floor_divide")
-declare("aclnnRemainderTensorTensor aclnnInplaceRemainderTensorTensor", _WITH_TENSOR, "remainder")
+declare_elementwise("aclnnRemainderTensorTensor aclnnInplaceRemainderTensorTensor", _WITH_TENSOR, "remainder")
 declare("aclnnRemainderTensorScalar aclnnInplaceRemainderTensorScalar", _WITH_SCALAR, "remainder")
 declare("aclnnRemainderScalarTensor", _OF_SCALAR, "remainder")
-declare("aclnnFmodTensor aclnnInplaceFmodTensor", _WITH_TENSOR, "fmod")
+declare_elementwise("aclnnFmodTensor aclnnInplaceFmodTensor", _WITH_TENSOR, "fmod")
 declare("aclnnFmodScalar aclnnInplaceFmodScalar", _WITH_SCALAR, "fmod")
-declare("aclnnPowTensorTensor aclnnInplacePowTensorTensor", _WITH_TENSOR, "pow")
+declare_elementwise("aclnnPowTensorTensor aclnnInplacePowTensorTensor", _WITH_TENSOR, "pow")
 declare("aclnnPowTensorScalar aclnnInplacePowTensorScalar", _WITH_SCALAR, "pow")
 declare("aclnnPowScalarTensor", _OF_SCALAR, "pow")
-declare("aclnnXLogYTensor", _WITH_TENSOR, "xlogy")
+declare_elementwise("aclnnXLogYTensor", _WITH_TENSOR, "xlogy")
 declare("aclnnXLogYScalarOther aclnnInplaceXLogYScalarOther", _WITH_SCALAR, "xlogy")
 declare("aclnnXLogYScalarSelf", _OF_SCALAR, "xlogy")
 
-declare("aclnnBitwiseAndTensor aclnnInplaceBitwiseAndTensor", _WITH_TENSOR, "bitwise_and")
+declare_elementwise("aclnnBitwiseAndTensor aclnnInplaceBitwiseAndTensor", _WITH_TENSOR, "bitwise_and")
 declare("aclnnBitwiseAndScalar aclnnInplaceBitwiseAndScalar", _WITH_SCALAR, "bitwise_and")
-declare("aclnnBitwiseOrTensor", _WITH_TENSOR, "bitwise_or")
+declare_elementwise("aclnnBitwiseOrTensor", _WITH_TENSOR, "bitwise_or")
 declare("aclnnBitwiseOrScalar", _WITH_SCALAR, "bitwise_or")
-declare("aclnnBitwiseXorTensor aclnnInplaceBitwiseXorTensor", _WITH_TENSOR, "bitwise_xor")
+declare_elementwise("aclnnBitwiseXorTensor aclnnInplaceBitwiseXorTensor", _WITH_TENSOR, "bitwise_xor")
 declare("aclnnBitwiseXorScalar aclnnInplaceBitwiseXorScalar", _WITH_SCALAR, "bitwise_xor")
-declare("aclnnLeftShift", _WITH_TENSOR, "bitwise_left_shift")
+declare_elementwise("aclnnLeftShift", _WITH_TENSOR, "bitwise_left_shift")
 declare("aclnnLeftShifts", _WITH_SCALAR, "bitwise_left_shift")
-declare("aclnnRightShift", _WITH_TENSOR, "bitwise_right_shift")
+declare_elementwise("aclnnRightShift", _WITH_TENSOR, "bitwise_right_shift")
 
 declare("aclnnClamp", "tensor self, scalar low, scalar high, out tensor out")
-declare("aclnnClampTensor", "tensor self, tensor low, tensor high, out tensor out", "clamp")
+declare_elementwise("aclnnClampTensor", "tensor self, tensor low, tensor high, out tensor out", "clamp")
 declare("aclnnClampMin aclnnClampMax aclnnInplaceClampMax", _WITH_SCALAR)
-declare("aclnnClampMinTensor aclnnInplaceClampMinTensor", _WITH_TENSOR, "clamp_min")
-declare("aclnnClampMaxTensor aclnnInplaceClampMaxTensor", _WITH_TENSOR, "clamp_max")
+declare_elementwise("aclnnClampMinTensor aclnnInplaceClampMinTensor", _WITH_TENSOR, "clamp_min")
+declare_elementwise("aclnnClampMaxTensor aclnnInplaceClampMaxTensor", _WITH_TENSOR, "clamp_max")
 
-declare(
+declare_elementwise(
     "aclnnAddcmul aclnnInplaceAddcmul aclnnAddcdiv aclnnInplaceAddcdiv",
     "tensor self, tensor first, tensor second, *, scalar value, out tensor out",
 )
-declare("aclnnLerp aclnnInplaceLerp", "tensor self, tensor end, tensor weight, out tensor out")
-declare("aclnnLerps aclnnInplaceLerps", "tensor self, tensor end, scalar weight, out tensor out", "lerp")
-declare("aclnnSWhere", "tensor condition, tensor if_true, tensor if_false, out tensor out", "where")
+declare_elementwise("aclnnLerp aclnnInplaceLerp", "tensor self, tensor end, tensor weight, out tensor out")
+declare_elementwise("aclnnLerps aclnnInplaceLerps", "tensor self, tensor end, scalar weight, out tensor out", "lerp")
+declare_elementwise("aclnnSWhere", "tensor condition, tensor if_true, tensor if_false, out tensor out", "where")
 
 
-@operator("aclnnDivMod aclnnInplaceDivMod", "tensor self, tensor other, i32 mode, out tensor out")
+@operator(
+    "aclnnDivMod aclnnInplaceDivMod", "tensor self, tensor other, i32 mode, out tensor out", shapes=shapes.broadcast
+)
 @operator("aclnnDivMods aclnnInplaceDivMods", "tensor self, scalar other, i32 mode, out tensor out")
 def divide_and_round(self: Tensor, other: Tensor, mode: int) -> Tensor:
     return torch.div(self, other, rounding_mode=_ROUNDING_MODES[mode])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .common import Tensor, declare, operator, torch
+from .common import Tensor, declare, declare_elementwise, operator, shapes, torch
 
 _SCATTER_MODES: tuple[dict[str, Any], ...] = ({}, {"reduce": "add"}, {"reduce": "multiply"})
 _REDUCTIONS = (None, "sum", "prod", "amax", "amin", "mean")
@@ -16,14 +16,15 @@ declare(
 declare("aclnnIndexSelect", f"{_ALONG}, out tensor out")
 declare("aclnnIndexAdd", f"{_ALONG}, tensor source, *, scalar alpha, out tensor out")
 declare("aclnnIndexAddV2", f"{_ALONG}, tensor source, *, scalar alpha, i64 _mode, out tensor out", "index_add")
-declare("aclnnInplaceMaskedFillScalar", "tensor self, tensor mask, scalar value", "masked_fill")
+declare_elementwise("aclnnInplaceMaskedFillScalar", "tensor self, tensor mask, scalar value", "masked_fill")
 declare("aclnnInplaceMaskedFillTensor", "tensor self, tensor mask, tensor value", "masked_fill")
 declare("aclnnInplaceMaskedScatter", "tensor self, tensor mask, tensor source")
 declare("aclnnNonzero", "tensor self, out tensor out", sized_by_data=True)
 declare("aclnnMaskedSelect", "tensor self, tensor mask, out tensor out", sized_by_data=True)
 declare("aclnnFlip aclnnRepeat", "tensor self, ints dims, out tensor out")
 declare("aclnnRoll", "tensor self, ints shifts, ints dims, out tensor out")
-declare("aclnnCat aclnnStack", "tensors parts, i64 dim, out tensor out")
+declare("aclnnCat", "tensors parts, i64 dim, out tensor out", shapes=shapes.concatenated)
+declare("aclnnStack", "tensors parts, i64 dim, out tensor out", shapes=shapes.stacked)
 declare("aclnnSplitWithSize", "tensor self, ints sizes, i64 dim, out tensors out", "split_with_sizes_copy")
 declare("aclnnChannelShuffle", "tensor self, i64 groups, out tensor out")
 declare("aclnnUnfoldGrad", "tensor grad, ints shape, i64 dim, i64 size, i64 step, out tensor out", "unfold_backward")
@@ -51,7 +52,7 @@ def repeat_interleave_backward(grad: Tensor, repeats: Tensor, dim: int, like: Te
 # CANN takes int32 indices wherever torch wants int64.
 
 
-@operator("aclnnGather", f"{_ALONG}, out tensor out")
+@operator("aclnnGather", f"{_ALONG}, out tensor out", shapes=shapes.along_a_dimension)
 def gather(self: Tensor, dim: int, index: Tensor) -> Tensor:
     return self.gather(dim, index.long())
 

@@ -5,12 +5,12 @@ CANN multiplies operands of two types, and accumulates in float32. Its `cube_mat
 
 from typing import Any
 
-from .common import Ints, Tensor, declare, operator, torch, wide
+from .common import Ints, Tensor, declare, operator, shapes, torch, wide
 
 _SUM_AND_PRODUCT = "tensor self, tensor first, tensor second, *, scalar beta, scalar alpha, out tensor out"
 _QR_MODES = ("reduced", "complete", "r")
 
-declare("aclnnDot", "tensor self, tensor other, out tensor out")
+declare("aclnnDot", "tensor self, tensor other, out tensor out", shapes=shapes.product)
 declare("aclnnAddr aclnnInplaceAddr", _SUM_AND_PRODUCT)
 declare("aclnnInverse", "tensor self, out tensor out")
 declare("aclnnSlogdet", "tensor self, out tensor sign, out tensor log")
@@ -31,27 +31,32 @@ def _alike(*tensors: Tensor) -> list[Tensor]:
 @operator(
     "aclnnMatmul aclnnMm aclnnMv aclnnBatchMatMul aclnnMatmulWeightNz aclnnBatchMatMulWeightNz",
     "tensor self, tensor other, out tensor out, i8 _cube_math",
+    shapes=shapes.product,
 )
 def matmul(self: Tensor, other: Tensor, like: Tensor) -> Tensor:
     is_uniform = self.dtype == other.dtype == like.dtype
     return torch.matmul(self, other) if is_uniform else torch.matmul(wide(self), wide(other))
 
 
-@operator("aclnnAddmm aclnnInplaceAddmm aclnnAddmmWeightNz", f"{_SUM_AND_PRODUCT}, i8 _cube_math")
+@operator(
+    "aclnnAddmm aclnnInplaceAddmm aclnnAddmmWeightNz", f"{_SUM_AND_PRODUCT}, i8 _cube_math", shapes=shapes.product
+)
 def addmm(*operands: Tensor, beta: float, alpha: float) -> Tensor:
     self, first, second = _alike(*operands)
     return torch.addmm(self, first, second, beta=beta, alpha=alpha)
 
 
-@operator("aclnnBaddbmm", f"{_SUM_AND_PRODUCT}, i8 _cube_math")
+@operator("aclnnBaddbmm", f"{_SUM_AND_PRODUCT}, i8 _cube_math", shapes=shapes.product)
 def baddbmm(*operands: Tensor, beta: float, alpha: float) -> Tensor:
     self, first, second = _alike(*operands)
     return torch.baddbmm(self, first, second, beta=beta, alpha=alpha)
 
 
-declare("aclnnAddbmm", f"{_SUM_AND_PRODUCT}, i8 _cube_math")
+declare("aclnnAddbmm", f"{_SUM_AND_PRODUCT}, i8 _cube_math", shapes=shapes.product)
 declare(
-    "aclnnAddmv", "tensor self, tensor matrix, tensor vector, *, scalar alpha, scalar beta, out tensor out, i8 _cube"
+    "aclnnAddmv",
+    "tensor self, tensor matrix, tensor vector, *, scalar alpha, scalar beta, out tensor out, i8 _cube",
+    shapes=shapes.product,
 )
 
 

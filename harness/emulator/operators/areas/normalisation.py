@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .common import Ints, Tensor, gradients, operator, torch, wide
+from .common import Ints, Tensor, gradients, operator, shapes, torch, wide
 
 _WITH_MOMENTS = "out tensor out, out tensor mean, out tensor rstd"
 _GRADIENTS = "bools wanted, out tensor input_grad, out tensor weight_grad, out tensor bias_grad"
@@ -14,12 +14,12 @@ def _widened(arguments: tuple[Any, ...]) -> list[Any]:
     return [wide(each).contiguous() if isinstance(each, torch.Tensor) else each for each in arguments]
 
 
-@operator("aclnnSoftmax", "tensor self, i64 dim, out tensor out")
+@operator("aclnnSoftmax", "tensor self, i64 dim, out tensor out", shapes=shapes.along_a_dimension)
 def softmax_as(self: Tensor, dim: int, like: Tensor) -> Tensor:
     return self.softmax(dim, dtype=like.dtype)
 
 
-@operator("aclnnLogSoftmax", "tensor self, i64 dim, out tensor out")
+@operator("aclnnLogSoftmax", "tensor self, i64 dim, out tensor out", shapes=shapes.along_a_dimension)
 def log_softmax_as(self: Tensor, dim: int, like: Tensor) -> Tensor:
     return self.log_softmax(dim, dtype=like.dtype)
 

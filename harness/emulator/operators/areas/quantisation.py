@@ -232,21 +232,3 @@ def dequant_swiglu_quant(
     if smoothing is not None:
         values = values * torch.atleast_2d(smoothing)[groups]
     return [filled(each, len(rows)) for each in quantised_by_row(values, torch.int8)]
-
-
-@operator(
-    "aclnnFakeQuantPerChannelAffineCachemask",
-    "tensor self, tensor scale, tensor zero, i64 axis, i64 low, i64 high, out tensor out, out tensor mask",
-)
-def fake_quantise_by_channel(self: Tensor, scale: Tensor, zero: Tensor, *settings: int) -> Any:
-    return torch.ops.aten.fake_quantize_per_channel_affine_cachemask(wide(self), wide(scale), zero, *settings)
-
-
-@operator(
-    "aclnnFakeQuantPerTensorAffineCachemask",
-    "tensor self, tensor scale, tensor zero, f32 enabled, i64 low, i64 high, out tensor out, out tensor mask",
-)
-def fake_quantise(self: Tensor, scale: Tensor, zero: Tensor, enabled: float, low: int, high: int) -> Any:
-    if enabled < 1:
-        return self.clone(), torch.tensor(True)
-    return torch.ops.aten.fake_quantize_per_tensor_affine_cachemask(wide(self), float(scale), int(zero), low, high)
