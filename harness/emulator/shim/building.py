@@ -32,6 +32,7 @@ _CANN_LIBRARIES = (
     "opapi",
     "nnopbase",
     "ms_tools_ext",
+    "msprofiler",
     LIBRARY_NAME,
 )
 LIBRARY_FILES = tuple(f"lib{name}.so" for name in (_MAIN_LIBRARY, *_CANN_LIBRARIES))
