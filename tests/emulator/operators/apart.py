@@ -39,6 +39,12 @@ def later_work_is_right():
     assert (torch.ones(4).npu() * 2).cpu().tolist() == [2.0] * 4
 
 
+def standard_error_in(name):
+    with open(name, "w") as log:
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    return Path(name)
+
+
 def missing_operator():
     boxes = torch.ones(2, 4).npu()
     return torch.ops.npu.npu_gelu_mul(boxes)
@@ -132,14 +138,13 @@ def shapes_that_a_card_refuses_are_refused():
 def the_profiler_starts_and_stops_and_says_that_it_has_no_timings():
     import torch_npu.profiler
 
-    with open("profiler.log", "w") as log:
-        os.dup2(log.fileno(), sys.stderr.fileno())
-    traces = []
-    with torch_npu.profiler.profile(on_trace_ready=traces.append):
+    log = standard_error_in("profiler.log")
+    with torch_npu.profiler.profile(profile_memory=True, record_shapes=True) as profile:
         later_work_is_right()
     later_work_is_right()
-    assert len(traces) == 1
-    assert "the profile will hold no timings of the device" in Path("profiler.log").read_text()
+    assert "the profile will hold no timings of the device" in log.read_text()
+    profile.export_chrome_trace("trace.json")
+    assert "aten::mul" in Path("trace.json").read_text()
 
 
 @apart()
@@ -152,9 +157,12 @@ def a_snapshot_of_memory_is_written():
 
 
 @apart()
-def a_dump_of_operators_is_refused_by_name():
+def a_dump_of_operators_says_that_it_is_not_emulated():
+    """torch_npu ignores the call's status, so only the emulator can tell."""
+    log = standard_error_in("dump.log")
     later_work_is_right()
-    refused(torch.npu.init_dump, "aclmdlInitDump", "not emulated")
+    torch.npu.init_dump()
+    assert "aclmdlInitDump: this call is not emulated" in log.read_text()
     later_work_is_right()
 
 

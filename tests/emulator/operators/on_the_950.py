@@ -10,8 +10,8 @@ _HERE = Path(__file__).parent
 _general, _serving = (runpy.run_path(_HERE / f"{each}.py") for each in ("against_the_cpu", "serving"))
 _DIFFERENT = ("pool2d", "bucketize", "index_fill", "attention(", "random_", "exponential_", "dropout(", "layer_norm")
 _DIFFERENT += ("fused(", "recurrent(")
-# On the 950 torch_npu refuses the first two, and does not pass the sinks of the third to CANN.
-_NOT_HERE = ("prompt_and_incremental", "an_update_gives_captured_training", "fusion_attention_with_sinks")
+# On the 950 torch_npu refuses the first, and does not pass the sinks of the second to CANN.
+_NOT_HERE = ("prompt_and_incremental", "fusion_attention_with_sinks")
 
 
 def microscaled(dtype, largest_exponent, error):

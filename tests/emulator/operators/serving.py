@@ -338,17 +338,6 @@ def fusion_attention_with_sinks(layout):
 
 
 @case()
-def an_update_gives_captured_training_attention_other_lengths():
-    query, key, value = inputs = torch.randn(3, 6, 2, 16)
-    on_card, ends = inputs.npu(), torch.tensor([6])
-    with torch.npu.graph(graph := torch.npu.NPUGraph(), auto_dispatch_capture=True):
-        result = npu.npu_fusion_attention_v3(*on_card, 2, "TND", actual_seq_qlen=ends, actual_seq_kvlen=ends)
-    graph.update([dict.fromkeys(["actual_seq_qlen", "actual_seq_kvlen"], torch.tensor([2, 6]))])
-    graph.replay()
-    same(result[0][2:], attended(query[2:], key[2:], value[2:], 1)[0])
-
-
-@case()
 def fusion_attention_with_statistics_in_tnd():
     theirs = [each.requires_grad_() for each in torch.randn(3, 6, 2, 16)]
     mine = [each.detach().npu().requires_grad_() for each in theirs]

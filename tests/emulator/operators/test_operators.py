@@ -30,6 +30,13 @@ def test_on_the_950(on_the_950, case):
     on_the_950.check(case)
 
 
+@pytest.mark.long
+def test_cann_9_updates_training_attention(run_cases):
+    run = run_cases("on_cann_9", cann="9.1.0")
+    run.check("update")
+    assert run.findings == []
+
+
 @pytest.mark.parametrize("name", OPERATORS)
 def test_a_case_launches_the_operator(on_the_910b, on_the_950, name):
     # The operators of inference attention share one kernel, which the reference runtime has too.

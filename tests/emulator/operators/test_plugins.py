@@ -43,6 +43,7 @@ def test_a_plugins_fault_is_never_taken_for_the_programs(run):
     assert {each.is_model_gap for each in run.findings if each.kind == "failure"} == {True}
 
 
+@pytest.mark.long
 def test_the_example_runs_from_outside_the_package(example):
     finished = example.run("npu-cts", "emulate", "--check", "--plugin=my_operators", sys.executable, "program.py")
     assert (finished.status, PRINTED in finished.output) == (0, True)
