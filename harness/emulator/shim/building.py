@@ -34,6 +34,7 @@ _CANN_LIBRARIES = (
     "nnopbase",
     "ms_tools_ext",
     "msprofiler",
+    "ascend_hal",
     LIBRARY_NAME,
 )
 LIBRARY_FILES = tuple(f"lib{name}.so" for name in (_MAIN_LIBRARY, *_CANN_LIBRARIES))
@@ -125,7 +126,8 @@ def _compile(compiler: list[str], text: str, home: Path) -> None:
     for folder in ("lib64", *_CANN_FOLDERS):
         (home / folder).mkdir(parents=True)
     (home / "shim.c").write_text(text)
-    (home / "empty.c").write_text("typedef int nothing;\n")
+    # The unwinder of memory snapshots warns about a library that has no function at all.
+    (home / "empty.c").write_text("void npu_cts_nothing(void) {}\n")
 
     def link(name: str, *inputs: str) -> None:
         command = [
