@@ -17,9 +17,9 @@ _ACCEPTED = """
     aclopSetAttrListFloat aclopSetAttrListInt aclopSetAttrListListInt aclopSetAttrString
     aclGetTensorDescDimV2 aclGetTensorDescFormat aclGetTensorDescNumDims aclGetTensorDescType
 """
-# The profiler has nothing to measure.
+# The profiler has nothing to measure. With no version from the driver, it times the host by the ordinary clock.
 _ACCEPTED += """
-    aclprofInit aclprofStop aclprofFinalize aclprofDestroyConfig MsprofRegisterCallback
+    aclprofInit aclprofStop aclprofFinalize aclprofDestroyConfig MsprofRegisterCallback halGetAPIVersion
 """
 
 _REFUSED = """

@@ -149,7 +149,7 @@ def the_profiler_starts_and_stops_and_says_that_it_has_no_timings():
 
 @apart()
 def a_snapshot_of_memory_is_written():
-    torch.npu.memory._record_memory_history()
+    torch.npu.memory._record_memory_history(stacks="python")
     kept = torch.ones(1000).npu()
     torch.npu.memory._dump_snapshot("snapshot.pickle")
     (segment,) = pickle.loads(Path("snapshot.pickle").read_bytes())["segments"]
