@@ -34,6 +34,7 @@ _CANN_LIBRARIES = (
     "nnopbase",
     "ms_tools_ext",
     "msprofiler",
+    "mspti",
     "ascend_hal",
     LIBRARY_NAME,
 )
