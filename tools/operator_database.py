@@ -22,7 +22,8 @@ from typing import Any, NamedTuple
 from npu_cts.harness.emulator import shim
 from npu_cts.harness.emulator.service import Emulator
 from npu_cts.harness.emulator.shim.building import build
-from npu_cts.reference.device.config import CANN_VERSIONS, CHIPS, MachineConfig
+from npu_cts.reference.device.config import MachineConfig
+from npu_cts.reference.device.stacks import CANN_VERSIONS, CHIPS
 
 GOAL = 0.9
 SECONDS_PER_OPERATOR = 30

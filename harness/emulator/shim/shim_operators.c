@@ -292,6 +292,9 @@ int aclprofStart(void) {
     return 0;
 }
 
+/* torch's own profiler starts through this, and torch_npu's through the other. */
+extern __typeof__(aclprofStart) msptiSubscribe __attribute__((alias("aclprofStart")));
+
 /* ---- Stand-ins for torch.library operators, which Python must register ---- */
 
 __attribute__((weak)) int PyRun_SimpleStringFlags(const char *code, void *flags);

@@ -148,6 +148,13 @@ def the_profiler_starts_and_stops_and_says_that_it_has_no_timings():
 
 
 @apart()
+def torchs_own_profiler_sees_the_hosts_side():
+    with torch.profiler.profile() as profile:
+        later_work_is_right()
+    assert "aten::mul" in {each.key for each in profile.key_averages()}
+
+
+@apart()
 def a_snapshot_of_memory_is_written():
     torch.npu.memory._record_memory_history(stacks="python")
     kept = torch.ones(1000).npu()
