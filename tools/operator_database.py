@@ -55,9 +55,11 @@ DIFFERENCES = {
     "nn.functional.adaptive_max_pool3d": _NARROW_INDICES,
     "double": _NO_DOUBLES,
     "float_power": _NO_DOUBLES,
+    "native_dropout_backward": Difference("with a scale of 1 torch_npu copies the gradient, whatever the mask", 0),
     "nn.functional.gelu": Difference("aclnnGelu is the tanh form, whatever was asked for", tolerance=2e-3),
 }
 GRADIENT_DIFFERENCES = {
+    "native_dropout_backward": DIFFERENCES["native_dropout_backward"],
     "nn.functional.gelu": DIFFERENCES["nn.functional.gelu"],
     "nn.functional.binary_cross_entropy_with_logits": Difference("torch_npu gives the target no gradient", results=1),
 }

@@ -10,7 +10,7 @@ _EXACT_FUNCTIONS = frozenset(
     copies copy cummax cummin embedding exponential eye fill fill_diagonal flip floor gather index index_copy
     index_fill index_put index_select kthvalue masked_fill masked_scatter masked_select max maximum median min minimum
     nanmedian neg normal normal_around one_hot ones ones_like permute put random random_of_type randperm relu repeat
-    repeat_interleave roll round scatter sign slice_scatter sort split_with_sizes_copy stack take
+    repeat_interleave roll round scatter sgn sign slice_scatter sort split_with_sizes_copy stack take
     to_copy top_k_top_p topk tril triu trunc uniform where zero zeros zeros_like
     """.split()
 )

@@ -154,7 +154,7 @@ EXPRESSIONS = [
     x.clamp(-y / 4, y / 4); n << 2; n << n; n >> n.flip(0); F.threshold(x, 0.1, 3); F.threshold_(x, 0.1, 3)
     torch.isin(2, n); torch.isin(n, 2); torch.add(2, x, alpha=3); torch.complex(x, y); torch.polar(y, x)
     torch.complex(x, y).abs(); (torch.complex(x, y) * 2j).sum(0); torch.fft.rfft(x)
-    torch.fft.ifft2(torch.complex(x, y))
+    torch.fft.ifft2(torch.complex(x, y)); torch.complex(x, y).sgn(); (n > 1).sign(); (n - 2).sign()
     x.flatten().stft(8, 2, window=y.flatten()[:8], return_complex=True); torch.logspace(0, 1, 4, device=x.device)
     x.fill_diagonal_(9); F.one_hot(n); F.one_hot(i, 7); torch.range(0, 3, device=x.device)
     x[0, 0].index_fill(0, i[1], 2)

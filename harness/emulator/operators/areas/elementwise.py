@@ -11,7 +11,7 @@ _WITH_SCALED_SCALAR = "tensor self, scalar other, *, scalar alpha, out tensor ou
 
 declare(
     """
-    aclnnAbs aclnnNeg aclnnSign aclnnSignbit aclnnBitwiseNot aclnnTrunc aclnnRound
+    aclnnAbs aclnnNeg aclnnSignbit aclnnBitwiseNot aclnnTrunc aclnnRound
     aclnnCeil aclnnInplaceCeil aclnnFloor aclnnInplaceFloor aclnnFrac aclnnInplaceFrac
     aclnnExp aclnnInplaceExp aclnnExp2 aclnnInplaceExp2 aclnnExpm1 aclnnInplaceExpm1
     aclnnLog aclnnInplaceLog aclnnLog2 aclnnInplaceLog2 aclnnLog10 aclnnInplaceLog10 aclnnLog1p aclnnInplaceLog1p
@@ -24,6 +24,7 @@ declare(
     """,
     _ON_ONE,
 )
+declare("aclnnSign", _ON_ONE, "sgn")  # It takes complex numbers too.
 declare("aclnnAngleV2", _ON_ONE, "angle")
 declare("aclnnRoundDecimals aclnnInplaceRoundDecimals", "tensor self, *, i64 decimals, out tensor out", "round")
 declare("aclnnNanToNum aclnnInplaceNanToNum", "tensor self, f32 nan, f32 high, f32 low, out tensor out")
