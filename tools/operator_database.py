@@ -22,7 +22,8 @@ from typing import Any, NamedTuple
 from npu_cts.harness.emulator import shim
 from npu_cts.harness.emulator.service import Emulator
 from npu_cts.harness.emulator.shim.building import build
-from npu_cts.reference.device.config import CANN_VERSIONS, CHIPS, MachineConfig
+from npu_cts.reference.device.config import MachineConfig
+from npu_cts.reference.device.stacks import CANN_VERSIONS, CHIPS
 
 GOAL = 0.9
 SECONDS_PER_OPERATOR = 30
@@ -54,9 +55,11 @@ DIFFERENCES = {
     "nn.functional.adaptive_max_pool3d": _NARROW_INDICES,
     "double": _NO_DOUBLES,
     "float_power": _NO_DOUBLES,
+    "native_dropout_backward": Difference("with a scale of 1 torch_npu copies the gradient, whatever the mask", 0),
     "nn.functional.gelu": Difference("aclnnGelu is the tanh form, whatever was asked for", tolerance=2e-3),
 }
 GRADIENT_DIFFERENCES = {
+    "native_dropout_backward": DIFFERENCES["native_dropout_backward"],
     "nn.functional.gelu": DIFFERENCES["nn.functional.gelu"],
     "nn.functional.binary_cross_entropy_with_logits": Difference("torch_npu gives the target no gradient", results=1),
 }

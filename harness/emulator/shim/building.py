@@ -33,6 +33,9 @@ _CANN_LIBRARIES = (
     "opapi",
     "nnopbase",
     "ms_tools_ext",
+    "msprofiler",
+    "mspti",
+    "ascend_hal",
     LIBRARY_NAME,
 )
 LIBRARY_FILES = tuple(f"lib{name}.so" for name in (_MAIN_LIBRARY, *_CANN_LIBRARIES))
@@ -124,7 +127,8 @@ def _compile(compiler: list[str], text: str, home: Path) -> None:
     for folder in ("lib64", *_CANN_FOLDERS):
         (home / folder).mkdir(parents=True)
     (home / "shim.c").write_text(text)
-    (home / "empty.c").write_text("typedef int nothing;\n")
+    # The unwinder of memory snapshots warns about a library that has no function at all.
+    (home / "empty.c").write_text("void npu_cts_nothing(void) {}\n")
 
     def link(name: str, *inputs: str) -> None:
         command = [

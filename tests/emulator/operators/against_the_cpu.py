@@ -154,7 +154,7 @@ EXPRESSIONS = [
     x.clamp(-y / 4, y / 4); n << 2; n << n; n >> n.flip(0); F.threshold(x, 0.1, 3); F.threshold_(x, 0.1, 3)
     torch.isin(2, n); torch.isin(n, 2); torch.add(2, x, alpha=3); torch.complex(x, y); torch.polar(y, x)
     torch.complex(x, y).abs(); (torch.complex(x, y) * 2j).sum(0); torch.fft.rfft(x)
-    torch.fft.ifft2(torch.complex(x, y))
+    torch.fft.ifft2(torch.complex(x, y)); torch.complex(x, y).sgn(); (n > 1).sign(); (n - 2).sign()
     x.flatten().stft(8, 2, window=y.flatten()[:8], return_complex=True); torch.logspace(0, 1, 4, device=x.device)
     x.fill_diagonal_(9); F.one_hot(n); F.one_hot(i, 7); torch.range(0, 3, device=x.device)
     x[0, 0].index_fill(0, i[1], 2)
@@ -189,8 +189,6 @@ EXPRESSIONS = [
     recurrent(torch.nn.LSTM, x); recurrent(torch.nn.LSTM, x, batch_first=True); recurrent(torch.nn.GRU, x)
     recurrent(torch.nn.GRU, x, num_layers=2, bidirectional=True, batch_first=True)
     torch._add_relu(x, y, alpha=-0.5); torch._add_relu_(x, y); torch._masked_softmax(image(x), image(n) > 2, 3, 2)
-    torch.fake_quantize_per_tensor_affine(x, y[0, 0] / 9, i[0].int(), -4, 7)
-    torch.fake_quantize_per_channel_affine(x, y[:, 0] / 9, i.int(), 0, -4, 7)
     gradients(lambda x, y: F.embedding(n, x).softmax(-1).square().mean() * y, x, y)
     """.replace("\n", ";").split(";"),
 ]

@@ -43,6 +43,7 @@ def test_a_plugins_fault_is_never_taken_for_the_programs(run):
     assert {each.is_model_gap for each in run.findings if each.kind == "failure"} == {True}
 
 
+@pytest.mark.long
 def test_the_example_runs_from_outside_the_package(example):
     finished = example.run("npu-cts", "emulate", "--check", "--plugin=my_operators", sys.executable, "program.py")
     assert (finished.status, PRINTED in finished.output) == (0, True)
@@ -94,8 +95,14 @@ def test_a_plugin_that_cannot_be_loaded_gives_status_2_and_the_cause(
     monkeypatch.chdir(tmp_path)
     if source is not None:
         (tmp_path / "mine.py").write_text(source)
-    status, output = npu_cts("emulate", f"--plugin={plugin}", "true")
+    status, output = npu_cts("operators", f"--plugin={plugin}")
     assert (status, cause in output) == (2, True)
+
+
+def test_emulate_does_not_start_the_program_then(project):
+    project.write("mine.py", "def")
+    finished = project.run("npu-cts", "emulate", "--plugin=mine", "echo", "it started")
+    assert (finished.status, "SyntaxError" in finished.output, "it started" in finished.output) == (2, True, False)
 
 
 @pytest.mark.parametrize(
