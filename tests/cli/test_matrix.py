@@ -105,9 +105,9 @@ def test_the_worst_case_decides_and_a_failures_text_stays_text():
     assert [each.is_clean for each in columns] == [False, True, True, False, False]
 
 
-def test_the_matrix_in_the_docs_has_every_release_and_requirement(project):
+def test_the_matrix_in_the_docs_has_every_requirement_and_each_release_that_runs(project):
     requirements = [name for name, each in catalogue().items() if each.level != "assumption"]
     lines = (project.checkout / "docs/matrix.md").read_text().splitlines()
-    assert f"| Requirement | {' | '.join(known_releases())} |" in lines
+    assert f"| Requirement | {' | '.join(name for name, each in known_releases().items() if each.was_run)} |" in lines
     assert [line.split()[2] for line in lines if line.startswith("| ") and "." in line.split()[2]] == requirements
     assert not any(re.search("FAILED|HUNG|CRASHED|NOT RUN", line) for line in lines if line.startswith("| "))

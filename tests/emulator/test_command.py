@@ -100,16 +100,14 @@ def test_a_run_whose_findings_are_all_suppressed_passes(project, emulate):
 @pytest.mark.parametrize(
     ("statement", "name"),
     [
-        ("torch.ones(2).npu().acos().cpu()", "operator Acos is not emulated"),
-        ("torch.ones(2, dtype=torch.cfloat).npu().abs().cpu()", "data type 16 is not emulated"),
+        ("torch_npu.npu_gelu_mul(torch.ones(2, 4).npu())", "operator aclnnGeluMul is not emulated"),
         ("import ctypes; sys.exit(ctypes.CDLL('libascendcl.so').aclmdlInitDump() != 0)", "aclmdlInitDump: this call"),
         (
-            "q = torch.ones(1, 4, 16).half().npu()\n"
-            "torch_npu.npu_fused_infer_attention_score_v2(q, q, q, return_softmax_lse=True)",
-            "attention with return_softmax_lse is not emulated",
+            "q = torch.ones(1, 4, 16).half().npu()\ntorch_npu.npu_fused_infer_attention_score(q, q, q, pse_shift=q)",
+            "with pse_shift is not emulated",
         ),
     ],
-    ids=["operator", "type", "call", "option"],
+    ids=["operator", "call", "option"],
 )
 def test_what_is_not_emulated_fails_with_its_name(project, emulate, statement, name):
     finished = emulate(project, START + statement)

@@ -33,7 +33,7 @@ def test_each_assumption_has_a_probe_and_supports_requirements_that_exist():
 def without_refusals(new_project):
     """Here CANN lets a stream that is capturing be synchronised."""
     project = new_project()
-    selection = f"(synchronising_during_a_capture and stream) or {REFUTED} or cann.free"
+    selection = f"(synchronising_during_a_capture and stream.synchronize) or {REFUTED} or cann.free"
     return project, *against_the_contrary(project, "-k", selection, CONTRARY_TO=REFUTED)
 
 
