@@ -69,5 +69,5 @@ def _gradients(forward: Callable[..., Any], inputs: Sequence[Tensor], grads: Seq
     leaves = [wide(each).detach().requires_grad_() for each in inputs]
     with torch.enable_grad():
         pairs = zip(forward(*leaves), grads, strict=True)
-        total = sum((result * grad.reshape(result.shape)).sum() for result, grad in pairs if grad is not None)
-        return torch.autograd.grad(total, leaves, materialize_grads=True)
+        terms = [(result * grad.reshape(result.shape)).sum() for result, grad in pairs if grad is not None]
+        return torch.autograd.grad(terms, leaves, materialize_grads=True)
