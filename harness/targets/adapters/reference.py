@@ -228,4 +228,4 @@ class Backend:
         if not platform.has_cross_card_waits:
             features -= {"cross-card-wait"}
         beneath = platform.soc_name, platform.padding, platform.cann, platform.driver
-        return Stack(torch.__version__, None, cards, features, self._dialect, keys, *beneath)
+        return Stack(str(torch.__version__), None, cards, features, self._dialect, keys, *beneath)

@@ -320,4 +320,4 @@ class Backend:
             dialect = min(c10, key=lambda each: len(keys.symmetric_difference(keys_of(each))))
         cards = torch_npu.npu.device_count()
         beneath = platform.soc_name, platform.padding, platform.cann, platform.driver
-        return Stack(torch.__version__, torch_npu.__version__, cards, features, dialect, keys, *beneath)
+        return Stack(str(torch.__version__), torch_npu.__version__, cards, features, dialect, keys, *beneath)
