@@ -59,6 +59,8 @@ class CallbackThread:
             if self._current is not None:
                 self._current.running -= 1
                 self._current.returned_at = self._host.now if self._current.is_the_programs else None
+                if self._current.is_the_programs and self._host.pinned:
+                    self._host.pinned.callback_returned(self._host.now)
                 self._current = None
                 self._machine.lock.notify_all()
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from npu_cts.reference.device.callbacks import Callback, CallbackThread
 from npu_cts.reference.device.checker.mistakes import MAX_FINDINGS
 from npu_cts.reference.device.collectives import Communicator
 from npu_cts.reference.device.config import NAMED_SCHEDULES
@@ -172,6 +173,20 @@ def test_a_pinned_buffer_may_not_be_rewritten_while_its_copy_is_pending(bench, w
 
     found = findings_at_the_end(bench)
     assert tasks_of(found) == ([("copy", "write")] if when in ("pending", "released") else [])
+
+
+@pytest.mark.parametrize("when", ["in it", "after it"])
+def test_a_callback_may_fill_the_source_of_a_copy_that_waits_for_it(bench, when):
+    (a,), pinned, on_device = bench.streams("a"), some_bytes(bench, card=None), some_bytes(bench)
+    thread = CallbackThread(bench.host)
+    thread.launch(a, callback := Callback("fill"), blocks=True)
+    bench.host.launch(a, kernels.copy(on_device.address, pinned))
+    assert thread.take(seconds=5) is callback
+    bench.memory.write(pinned.address, b"new")
+    thread.finish()
+    if when == "after it":
+        bench.memory.write(pinned.address, b"odd")
+    assert tasks_of(findings_at_the_end(bench)) == ([("copy", "write")] if when == "after it" else [])
 
 
 @pytest.mark.parametrize("schedule", NAMED_SCHEDULES)

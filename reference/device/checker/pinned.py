@@ -30,7 +30,7 @@ class _Upload:
     span: Span
     digest: int
     rewrites: list[tuple[int, Issue]] = field(default_factory=list)
-    """What the host had put there each time that it issued a write to a flag, with that write."""
+    """What the host had put there each time that it let a stream go on, with the write or the return that did so."""
     operation: Operation | None = None
     """This is set once it has run."""
 
@@ -65,6 +65,10 @@ class PinnedMemory:
         for upload in self._every_upload():
             if upload.operation is None and (digest := self._memory.digest(upload.span)) != upload.digest:
                 upload.rewrites.append((digest, flag))
+
+    def callback_returned(self, now: Stamp) -> None:
+        """A callback may fill the source of a copy that waits for it, as its return acts like a flag."""
+        self.flag_issued(Issue(0, None, now, now, ran=now))
 
     def began(self, issue: Issue, operation: Operation) -> list[Access]:
         """Return those of the task's reads that the host rewrote while it was queued."""
