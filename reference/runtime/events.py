@@ -34,10 +34,16 @@ class Event:
     Requirement: event.unrecorded
     """
 
-    def __init__(self, registry: StreamRegistry, enable_timing: bool = False, housekeeping: bool = False) -> None:
+    def __init__(
+        self,
+        registry: StreamRegistry,
+        enable_timing: bool = False,
+        housekeeping: bool = False,
+        interprocess: bool = False,
+    ) -> None:
         self._registry = registry
         self._host = registry.host
-        self._event = device_host.Event(housekeeping=housekeeping)
+        self._event = device_host.Event(housekeeping=housekeeping, is_interprocess=interprocess)
         self._timed = enable_timing
         self._device: int | None = None
 

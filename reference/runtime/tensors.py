@@ -15,6 +15,7 @@ from ..device.memory import TensorView
 from ..device.spans import Span
 from ..device.tasks import Task
 from .core import Core
+from .events import Event
 from .storage import Storage
 from .streams import Stream
 
@@ -173,11 +174,18 @@ def _copy(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> torc
         return target  # type: ignore[no-any-return]
     source_stream, target_stream = core.streams.current(device), core.streams.current(target.backing.device)
     if source_stream != target_stream:
-        source_stream.wait_stream(target_stream)
+        _wait_across_devices(core, source_stream, target_stream)
     _launch_copy(core, device, target.kernel_view(), source.kernel_view())
     if source_stream != target_stream:
-        target_stream.wait_stream(source_stream)
+        _wait_across_devices(core, target_stream, source_stream)
     return target  # type: ignore[no-any-return]
+
+
+def _wait_across_devices(core: Core, waiting: Stream, awaited: Stream) -> None:
+    """Before CANN 9.2 a wait for another device's ordinary event holds nothing, so this takes an interprocess one."""
+    event = Event(core.streams, interprocess=True)
+    event.record(awaited)
+    event.wait(waiting)
 
 
 def _copy_with_host(core: Core, stream: Stream, target: Any, source: Any, non_blocking: bool) -> None:

@@ -107,10 +107,12 @@ def test_an_update_behind_its_own_replay_is_a_deadlock_at_once_with_its_cycle():
 
 def test_a_replay_that_never_gets_its_update_is_a_stall():
     npu, machine = runtime_that_waits(0.1)
-    Averaging(npu).graph.replay()
+    call = Averaging(npu)
+    call.graph.replay()
     with pytest.raises(DeviceError, match=r"graph #0 .*\n .* which no queued task sets"):
         npu.synchronize()
     assert [each.kind for each in machine.take_findings()] == ["stall"]
+    call.graph.update([{"actual_seq_kvlen": [4]}])  # A graph cannot be destroyed while its replay runs.
 
 
 def test_an_update_that_comes_a_second_late_from_another_thread_is_neither():
