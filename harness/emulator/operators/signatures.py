@@ -20,6 +20,7 @@ _ACCEPTED = """
 # The profiler has nothing to measure. With no version from the driver, it times the host by the ordinary clock.
 _ACCEPTED += """
     aclprofInit aclprofStop aclprofFinalize aclprofDestroyConfig MsprofRegisterCallback halGetAPIVersion
+    aclprofSetConfig aclprofMarkEx aclprofGetStepTimestamp aclprofDestroyStepInfo
     msptiActivityEnable msptiActivityRegisterCallbacks
 """
 

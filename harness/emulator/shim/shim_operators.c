@@ -287,6 +287,8 @@ void *aclprofCreateConfig(void) {
     return &configuration;
 }
 
+extern __typeof__(aclprofCreateConfig) aclprofCreateStepInfo __attribute__((alias("aclprofCreateConfig")));
+
 int aclprofStart(void) {
     fputs("npu-cts emulator: the profile will hold no timings of the device, as no card runs\n", stderr);
     return 0;
