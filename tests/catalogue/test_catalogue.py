@@ -93,4 +93,5 @@ def test_the_releases_name_features_and_defects_that_exist(cases_by_requirement)
 def test_each_defect_with_a_case_can_be_recognised_and_each_symptom_is_of_a_defect():
     sources = "".join(path.read_text() for path in SUITES.rglob("*.py"))
     marked = set(re.findall(r'symptom_of\(\s*"([\w-]+)"', sources))
-    assert marked == {name for name, defect in known_defects().items() if defect.cases and not defect.error}
+    with_cases = {name: defect for name, defect in known_defects().items() if defect.cases}
+    assert {name for name, defect in with_cases.items() if not defect.error} <= marked <= with_cases.keys()

@@ -127,6 +127,7 @@ def test_the_json_has_every_place_beside_the_other_keys(command):
             "text": catalogue()["allocator.split-limit"].text,
             "source": "csrc/core/npu/NPUCachingAllocator.cpp",
             "level": "must",
+            "supports": [],
             "cases": ["test_A19"],
             "reference": [
                 {"path": path, "line": line_of(path, f"def {name}("), "name": f"Sizing.{name}"}

@@ -52,6 +52,7 @@ def columns(new_project):
     return document["releases"]
 
 
+@pytest.mark.long
 def test_each_release_that_cannot_run_has_its_cause(columns):
     uninstallable, bare, crashes = (each["problem"] for each in columns[:3])
     assert uninstallable.startswith("cannot be installed: no CPU build of torch 2.12.0")
@@ -63,6 +64,7 @@ def test_each_release_that_cannot_run_has_its_cause(columns):
     assert not any(any(each["requirements"].values()) for each in columns[:3])
 
 
+@pytest.mark.long
 def test_the_last_one_still_runs(columns, npu_stack):
     column = columns[-1]
     assert (column["problem"], column["stack"]) == (None, npu_stack.name)
@@ -72,6 +74,11 @@ def test_the_last_one_still_runs(columns, npu_stack):
         "event.error-text": "known defect",
         "update.logs": "passed" if "deferred-update" in npu_stack.features else "skipped",
     }
+
+
+def test_an_interpreter_of_the_users_gets_its_column(npu_cts):
+    status, output = npu_cts("matrix", "--python", sys.executable, "--", "-k", "padded_and_then")
+    assert (status, bool(re.search(r"allocator.padding +pass\n", output))) == (0, True)
 
 
 @pytest.mark.parametrize("argument", ["--release=2.7.1", "--python=/no/such/python", "--chip=310B"])

@@ -93,7 +93,11 @@ class DeviceMachine(DifferentialMachine):
 
 
 def needing_their_keys(*settings):
-    return [pytest.param(each, marks=pytest.mark.npu_needs_keys(each)) for each in settings]
+    """`make test` tries the defaults, which come first, and `make test-long` the others."""
+    return [
+        pytest.param(each, marks=[pytest.mark.npu_needs_keys(each), *([pytest.mark.long] if each else [])])
+        for each in settings
+    ]
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,7 @@ def both_answers(npu, dialect):
     return answer_of(npu), answer_of(lone_runtime(os.environ, dialect))
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:pinned_mem_register")
 def test_the_same_answer(npu_fresh, npu_stack):
     assert npu_stack.torch_npu, "the reference would only be compared with itself"

@@ -123,8 +123,13 @@ def test_a_reduction_that_the_chip_lacks_is_refused(npu_fresh, tmp_path, dtype, 
 
 def test_one_process_can_hold_every_rank(npu_fresh):
     def body(npu):
-        import torch_npu
+        hccl, communicators = ctypes.CDLL("libhccl.so"), (ctypes.c_void_p * 2)()
+        data = [torch.full((2,), card + 1.0).to(f"npu:{card}") for card in range(2)]
+        assert hccl.HcclCommInitAll(2, (ctypes.c_int32 * 2)(0, 1), communicators) == 0
+        for card, each in enumerate(data):
+            torch.npu.set_device(card)
+            ends = map(ctypes.c_void_p, (communicators[card], torch.npu.current_stream().npu_stream))
+            assert hccl.HcclAllReduce(pointer(each), pointer(each), ctypes.c_uint64(2), FLOAT32, SUM, *ends) == 0
+        return [each.tolist() for each in data]
 
-        return [each.tolist() for each in torch_npu._C._broadcast(torch.arange(2.0).npu(), [0, 1])]
-
-    assert npu_fresh(body, cards=2)[0].value == [[0, 1], [0, 1]]
+    assert npu_fresh(body, cards=2)[0].value == [[3, 3], [3, 3]]

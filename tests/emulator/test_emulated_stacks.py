@@ -10,13 +10,15 @@ BLOCK_FOR_512_BYTES = """
 """
 
 
-@pytest.mark.parametrize(("chip", "block"), [("950", 512), pytest.param("910b", 1024, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize(("chip", "block"), [("950", 512), ("910b", 1024)])
 def test_only_the_950_does_without_padding(project, chip, block):
     project.write("script.py", BLOCK_FOR_512_BYTES)
     finished = project.run("npu-cts", "emulate", "--chip", chip, "--cann=9.1.0", project.bin / "python", "script.py")
     assert (finished.status, f"block of {block}\n" in finished.output) == (0, True)
 
 
+@pytest.mark.long
 def test_without_value_waits_the_defect_shows_and_gates_are_skipped(project):
     selection = "with_the_old_lengths or unrecorded_event_holds or takes_two_entries or runs_once_for_each"
     finished = project.suites("--npu-cann=8.1.RC1", "--npu-profile=full", "-k", selection)
@@ -43,6 +45,7 @@ def test_a_flag_that_does_not_fit_the_target_is_refused(project, arguments, mess
     assert (finished.status, message in finished.output) == (pytest.ExitCode.USAGE_ERROR, True)
 
 
+@pytest.mark.long
 def test_under_the_second_queue_level_only_what_captures_is_skipped(project):
     finished = project.suites("-m", "smoke", "--npu-target=reference", env={"TASK_QUEUE_ENABLE": "2"})
     assert (finished.status, set(finished.outcomes.values())) == (0, {"passed", "skipped"})

@@ -68,6 +68,7 @@ def test_npu_cts_run_has_the_checkouts_cases_and_runs_them(installed, project):
     assert list(installed.folder.iterdir()) == []
 
 
+@pytest.mark.long
 def test_the_example_in_the_docs_passes(installed):
     page = (installed.checkout / "docs/fixtures.md").read_text()
     example = re.search(r"```python\n(import torch\n.*?)```", page, re.DOTALL)[1]

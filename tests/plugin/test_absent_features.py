@@ -72,6 +72,7 @@ def skipped_without(project, absent, *selection):
     return {case.id: case.absent for case in read_report(project.folder / "out").cases if case.outcome == "skipped"}
 
 
+@pytest.mark.long
 def test_with_no_marks_the_cases_of_a_stack_that_has_plans_and_no_tree_are_skipped(project, npu_cts):
     """That is 2.10.0.post4 on a card with no Triton. Among these cases are properties, which must not shrink a skip."""
     files = ["graphs/test_plans.py", "graphs/test_key_reuse.py", "streams/test_pools.py"]

@@ -97,6 +97,7 @@ def test_verify_checks_the_baseline_and_each_inheritance(vendors, npu_cts, tmp_p
     assert npu_cts("verify", tmp_path / "report.json")[1].startswith("The report cannot be trusted")
 
 
+@pytest.mark.long
 def test_a_mended_build_passes_and_is_not_merged_with_another_of_its_version(vendors, npu_cts):
     project = vendors[0]
     env = project.changed_wheel([RESET_MENDED], f"{RELEASE}+git123", folder="other")

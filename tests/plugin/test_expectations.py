@@ -116,6 +116,7 @@ def test_an_expectation_that_names_no_case_stops_the_run(project, case):
     assert f"names no case: {case}" in finished.output
 
 
+@pytest.mark.long
 def test_an_entry_with_no_failure_says_so_loudly_when_it_covers_a_crash(project):
     project.write(
         "crashing.py",
@@ -159,12 +160,14 @@ def as_a_build(project, version, *arguments):
     return project.suites("-pplugin", "--npu-target=reference", *arguments, env={"PYTHONPATH": "."})
 
 
+@pytest.mark.long
 def test_a_known_defect_that_has_gone_fails_a_strict_run(project):
     finished = as_a_build(project, "2.13.0", "--npu-strict", "-k", "blocks_own_stream")
     assert (finished.status, list(finished.outcomes.values())) == (1, ["failure"]), finished
     assert "passed, but is listed as failing (known defect of torch_npu 2.13.0)" in finished.output
 
 
+@pytest.mark.long
 def test_only_a_diagnostic_is_excused_on_a_build_that_is_no_known_release(project):
     finished = as_a_build(project, "2.10.0.post7+mine", "-k", "(new_lengths_reuse or no_key_holds) and not ascendc")
     assert list(finished.outcomes.values()) == ["failure", "xfailed"], finished

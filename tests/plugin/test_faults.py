@@ -42,12 +42,14 @@ def test_a_survivor_fails_the_command_and_a_misfit_is_no_catch(project):
     assert finished.output.endswith("4 faults: 2 caught, 1 survived, 1 error; no hardware ran\n")
 
 
+@pytest.mark.long
 def test_an_error_alone_gives_status_2(project):
     finished = faults(project, "npu-misfit", "npu-priority-dropped")
     assert finished.status == 2
     assert finished.output.endswith("2 faults: 1 caught, 0 survived, 1 error; no hardware ran\n")
 
 
+@pytest.mark.long
 def test_the_flag_chooses_the_faults_target_and_cases(project):
     finished = seeded_run(project, "--npu-fault=no-padding")
     assert (finished.status, list(finished.outcomes.values())) == (1, ["failure"]), finished
@@ -55,6 +57,7 @@ def test_the_flag_chooses_the_faults_target_and_cases(project):
     assert "--npu-target=reference --npu-fault=no-padding" in finished.output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -3,6 +3,8 @@
 import re
 import shlex
 
+import pytest
+
 CASES = """
     import os
     from hypothesis import given, strategies as st
@@ -62,6 +64,7 @@ SMALLEST = {
 }
 
 
+@pytest.mark.long
 def test_a_failure_is_shrunk_and_its_command_runs_just_that_example(project):
     project.write("test_it.py", CASES)
     finished = project.pytest()
@@ -77,6 +80,7 @@ def test_a_failure_is_shrunk_and_its_command_runs_just_that_example(project):
         assert (project.folder / "examples.txt").read_text().split() == examples
 
 
+@pytest.mark.long
 def test_examples_are_the_same_on_every_run_unless_a_seed_is_given(project):
     project.write("test_it.py", CASES.replace("< 37", "< 2000"))
 

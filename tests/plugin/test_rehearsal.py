@@ -53,9 +53,10 @@ AS_ON_A_CARD = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("flags", "outcome"),
-    [(["--npu-rehearse", "--npu-workers=fork"], "passed"), pytest.param([], "failure", marks=pytest.mark.long)],
+    [(["--npu-rehearse", "--npu-workers=fork"], "passed"), ([], "failure")],
     ids=["rehearsal", "control"],
 )
 def test_a_rehearsal_gives_only_what_a_card_gives(project, flags, outcome):

@@ -115,6 +115,7 @@ def check_round_trip(recipe):
     return folded
 
 
+@pytest.mark.long
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(
     st.builds(

@@ -49,7 +49,7 @@ def test_the_draft_is_the_releases_file(npu_cts, tmp_path, version):
 
 
 def test_the_draft_can_be_sent_to_the_file_of_its_own_baseline(npu_cts, tmp_path, monkeypatch):
-    report = report_of(tmp_path / "report", releases.release_named("2.10.0.post7"))
+    report = report_of(tmp_path, releases.release_named("2.10.0.post7"))
     folder = shutil.copytree(Path(releases.__file__).parent, tmp_path / "releases")
     (folder / "2.10.0.post7.toml").write_text("")
     monkeypatch.setattr(releases, "__file__", str(folder / "__init__.py"))

@@ -120,6 +120,7 @@ def test_a_failure_has_its_code_its_stacks_and_its_errors(run):
     assert (worst["passes"], worst["wrong"], worst["nan"]) == ([(0.5, 0.25)], [(0.5, 2)], [(1e-5, None)])
 
 
+@pytest.mark.long
 def test_the_command_to_rerun_runs_that_case(run):
     project, _, cases = run
     setting, program, *arguments = shlex.split(cases["wrong"].failure.rerun)
@@ -162,6 +163,7 @@ def test_text_from_logs_stays_text(run):
     assert not [name for _, attributes in tags for name, _ in attributes if name in ("src", "href")]
 
 
+@pytest.mark.long
 def test_a_run_that_is_killed_leaves_what_finished(project):
     report, cases = sabotaged(project, ["passes", "dies", "cards"], "--npu-target=reference")
     assert (report.verdict.word, report.runs[0].finished) == ("incomplete", False)
@@ -173,6 +175,7 @@ def test_a_run_that_is_killed_leaves_what_finished(project):
     assert "<h1>incomplete" in (project.folder / "out/report.html").read_text()
 
 
+@pytest.mark.long
 def test_under_xdist_a_lost_process_is_a_broken_runner(project):
     report, cases = sabotaged(project, ["passes", "dies", "wrong"], "--npu-target=reference", "-n2")
     assert [(case.outcome, case.failure and case.failure.owner) for case in cases.values()] == [

@@ -63,6 +63,7 @@ def test_a_run_inside_the_emulator_says_that_no_hardware_ran(project):
     assert re.search(r"target emulated .*: no hardware ran\n$", finished.output)
 
 
+@pytest.mark.long
 def test_workers_look_for_the_marker_too(monkeypatch, tmp_path):
     emulator, session = Emulator(), Session(Target.HARDWARE, None, MachineConfig(), None)
     for name, value in emulator.environment(os.environ, emulator.open_machine(MachineConfig())).items():
@@ -83,6 +84,7 @@ def test_without_torch_npu_auto_takes_the_reference_and_emulated_is_refused(monk
         targets.choose("emulated", cards_requested=False)
 
 
+@pytest.mark.long
 def test_fewer_cards_than_asked_for_stops_the_run(project):
     finished = project.suites("--npu-target=reference", "--npu-devices=3", env={"ASCEND_RT_VISIBLE_DEVICES": "4,5"})
     assert finished.status == 1, finished
@@ -90,6 +92,7 @@ def test_fewer_cards_than_asked_for_stops_the_run(project):
     assert "2 cards are visible within ASCEND_RT_VISIBLE_DEVICES='4,5', and the run needs 3" in case.text
 
 
+@pytest.mark.long
 def test_a_torch_npu_that_crashes_on_import_is_reported(project):
     project.write("broken/torch_npu/__init__.py", "import os; print('last words', flush=True); os.abort()")
     finished = project.suites(env={"PYTHONPATH": str(project.folder / "broken")})
@@ -106,6 +109,7 @@ def test_a_run_in_which_everything_is_skipped_fails(project):
     assert "FAILED: nothing was executed" in finished.output
 
 
+@pytest.mark.long
 def test_with_no_flag_the_header_and_the_last_lines_name_the_target(project):
     project.write("test_it.py", ONE_CASE)
     finished = project.pytest()

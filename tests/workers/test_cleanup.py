@@ -41,7 +41,13 @@ def eventually(condition):
 
 
 @pytest.mark.parametrize(
-    ("ending", "status"), [("pass", 0), ("failure", 1), ("SIGINT", 2), ("SIGKILL", -signal.SIGKILL)]
+    ("ending", "status"),
+    [
+        ("SIGINT", 2),
+        pytest.param("pass", 0, marks=pytest.mark.long),
+        pytest.param("failure", 1, marks=pytest.mark.long),
+        pytest.param("SIGKILL", -signal.SIGKILL, marks=pytest.mark.long),
+    ],
 )
 def test_nothing_is_left_behind(project, monkeypatch, ending, status):
     project.write("test_it.py", CASES)

@@ -89,6 +89,7 @@ def test_the_suites_cases_span_two_agents(project):
     assert [node.cards for node in report.runs[0].nodes] == [8, 8]
 
 
+@pytest.mark.long
 def test_a_rank_on_another_node_is_supervised_like_a_local_one(project, launcher):
     project.write("test_spanning.py", SPANNING)
     launcher[0] |= {"NODE": "a", "ASCEND_RT_VISIBLE_DEVICES": "0,1,2,3"}

@@ -114,6 +114,7 @@ CASES = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("target", ["reference", "emulated"])
 def test_settings_and_logs(project, target):
     project.write("test_it.py", CASES)

@@ -29,6 +29,7 @@ HOLDERS = """
 """
 
 
+@pytest.mark.long
 def test_xdist_and_a_second_run_take_turns_on_the_visible_cards(project):
     project.write("test_it.py", HOLDERS)
 
@@ -48,6 +49,7 @@ def test_xdist_and_a_second_run_take_turns_on_the_visible_cards(project):
     assert [pair for pair in itertools.pairwise(uses) if pair[0][0] == pair[1][0] and pair[0][2] > pair[1][1]] == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("target", ["reference", "emulated"])
 def test_2_4_and_8_ranks_meet_without_a_port(project, target):
     project.write(

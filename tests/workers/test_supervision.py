@@ -198,7 +198,7 @@ EXPECTED = {
 }
 
 
-@pytest.fixture(scope="module", params=["reference", "emulated"])
+@pytest.fixture(scope="module", params=[pytest.param("reference", marks=pytest.mark.long), "emulated"])
 def finished(request, new_project):
     project = new_project()
     project.write("test_it.py", CASES)
@@ -223,6 +223,7 @@ def test_each_result_says_what_happened(finished):
         assert re.search(on_device, finished.cases["test_hang_on_the_device"].text)
 
 
+@pytest.mark.long
 def test_a_reused_worker_that_crashes_at_exit_fails_the_run(project):
     project.write(
         "test_it.py",
@@ -238,6 +239,7 @@ def test_a_reused_worker_that_crashes_at_exit_fails_the_run(project):
     assert "after running test_it.py::test_culprit: rank 0 was killed by SIGSEGV at exit" in finished.output
 
 
+@pytest.mark.long
 def test_spawned_workers_exit_in_full_and_share_no_imports(project):
     project.write(
         "test_it.py",
@@ -264,6 +266,7 @@ def test_spawned_workers_exit_in_full_and_share_no_imports(project):
     assert "killed by SIGABRT at exit" in finished.output
 
 
+@pytest.mark.long
 def test_the_run_goes_on_when_the_server_or_the_fork_server_is_killed_or_stopped(project):
     project.write(
         "test_it.py",
