@@ -17,6 +17,8 @@ from .process import START_SECONDS, Pipe, WorkerProcess
 
 GRACE_SECONDS = 3.0
 """How long the other ranks get to finish once one has failed. They may be waiting for it."""
+_LEAVING_EARLY = (Ending.RAISED, Ending.LACKED_A_FEATURE)
+"""A rank that only waits for one that lacked a feature has not hung, so the case is still skipped."""
 EXIT_SECONDS = 60.0
 _MESSAGE_SECONDS = 60.0
 _STACK_SECONDS, _STACK_SILENCE_SECONDS = 5.0, 0.1
@@ -69,8 +71,8 @@ class WorkerGroup:
             return all(worker.has_ended for worker in silent())
 
         def failed() -> bool:
-            raised = any(outcome.ending is Ending.RAISED for outcome in done.outcomes.values())
-            return raised or any(worker.has_ended for worker in self._workers)
+            left_early = any(outcome.ending in _LEAVING_EARLY for outcome in done.outcomes.values())
+            return left_early or any(worker.has_ended for worker in self._workers)
 
         self._watch(lambda: settled() or failed(), timeout)
         if failed():

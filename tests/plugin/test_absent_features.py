@@ -48,6 +48,19 @@ def test_a_refused_key_skips_only_if_it_is_one_that_the_stack_is_known_to_lack(e
     assert absent_key_behind(error, ["expandable_segments"]) == key
 
 
+def test_a_rank_that_waits_for_one_that_lacked_a_feature_has_not_hung(npu_ranks):
+    def body(npu):
+        group = npu.new_group()
+        if npu.rank == 0:
+            raise AbsentFeature("fused-attention")
+        received = npu.empty([1])
+        group.recv(received, 0)
+        return received.item()
+
+    with pytest.raises(AbsentFeature, match="fused-attention"):
+        npu_ranks(body, ranks=2, timeout=15)
+
+
 WITHOUT_FEATURES_OR_MARKS = """
     import dataclasses, os
     from npu_cts.harness.workers import session
