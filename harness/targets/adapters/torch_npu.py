@@ -73,6 +73,15 @@ def _platform() -> Platform:
     return Platform((name_of_chip() or b"unknown").decode(), version_of("CANN"), version_of("DRIVER"))
 
 
+def _turn_jit_compile_off() -> None:
+    """On a chip of the first generation it is on by default, and sends operators to CANN's legacy interface.
+
+    Those cannot be captured, so programs that use graphs on such a chip turn it off too.
+    """
+    if _platform().is_first_generation:
+        torch_npu.npu.set_compile_mode(jit_compile=False)
+
+
 def _prepare_for_the_tree() -> None:
     _tree()
     # The first recording loads an inductor backend. After the default one, compile() cannot switch.
@@ -268,6 +277,8 @@ class Backend:
             loaded = "the emulator's CANN" if emulated else "a real CANN"
             raise SetupError(f"the target is {placement.target.value}, but torch_npu has loaded {loaded}")
         self._runtime = TorchNpuRuntime(placement)
+        # The setting starts the device, so it waits until a case has done that.
+        torch_npu.npu._lazy_call(_turn_jit_compile_off)
 
     def runtime(self, rank: int) -> Runtime:
         return self._runtime
