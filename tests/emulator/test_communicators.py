@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -126,10 +127,15 @@ def test_one_process_can_hold_every_rank(npu_fresh):
         hccl, communicators = ctypes.CDLL("libhccl.so"), (ctypes.c_void_p * 2)()
         data = [torch.full((2,), card + 1.0).to(f"npu:{card}") for card in range(2)]
         assert hccl.HcclCommInitAll(2, (ctypes.c_int32 * 2)(0, 1), communicators) == 0
-        for card, each in enumerate(data):
+
+        def reduce_on(card, each):
             torch.npu.set_device(card)
             ends = map(ctypes.c_void_p, (communicators[card], torch.npu.current_stream().npu_stream))
             assert hccl.HcclAllReduce(pointer(each), pointer(each), ctypes.c_uint64(2), FLOAT32, SUM, *ends) == 0
-        return [each.tolist() for each in data]
+            return each.tolist()
+
+        # A rank's first collective returns only when the others have issued theirs, so each needs a thread.
+        with ThreadPoolExecutor(2) as threads:
+            return list(threads.map(reduce_on, range(2), data))
 
     assert npu_fresh(body, cards=2)[0].value == [[3, 3], [3, 3]]
