@@ -18,6 +18,14 @@ if _PLUGIN not in sys.modules:
 collect_ignore = ["src"]
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    """pytest misses the clone's pyproject.toml if a flag of ours names an existing path outside the clone."""
+    is_missed = config.rootpath.resolve() != _CLONE == config.invocation_params.dir.resolve()
+    if is_missed and config.args_source is not pytest.Config.ArgsSource.ARGS:
+        config.args = [str(_CLONE / "suites")]
+        config.addinivalue_line("markers", "smoke: one of a few quick cases that together touch every area")
+
+
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """Another copy of npu-cts would take this clone's cases for a user's, and fail them for every known defect."""
     plugin = Path(str(sys.modules[_PLUGIN].__file__)).resolve()

@@ -1,6 +1,7 @@
 """The pytest plugin. Until one of its flags or fixtures is used it imports no torch and changes nothing."""
 
 import contextlib
+import dataclasses
 import re
 import sys
 from collections.abc import Generator
@@ -141,6 +142,19 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 def pytest_runtest_protocol(item: pytest.Item) -> None:
     if uses_workers(item):
         _activate(item.config, check=False)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config: pytest.Config) -> None:
+    """Give xdist's workers this root folder and configuration file.
+
+    pytest looks for those before it knows our flags, and from any argument that is an existing path. By the time that
+    the workers start, the folder of `--npu-report DIR` is one.
+    """
+    if config.option.npu_report is not None:
+        given = config.invocation_params
+        same = [f"--rootdir={config.rootpath}", *([f"--config-file={config.inipath}"] if config.inipath else [])]
+        config.invocation_params = dataclasses.replace(given, args=(*same, *given.args))
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -23,8 +23,13 @@ def case_id(item: pytest.Item) -> str | None:
 
 
 def case_id_at(config: pytest.Config, nodeid: str) -> str | None:
-    """Find a case's id from its node id, as an xdist controller has no items."""
-    return _id_of(config.rootpath / nodeid.partition("::")[0], nodeid)
+    """Find a case's id from its node id, as an xdist controller has no items.
+
+    The path in a node id starts at the root folder. For a file outside that, it starts at the collected folder.
+    """
+    starts = [config.rootpath, *(config.invocation_params.dir / each for each in config.args)]
+    files = [start / nodeid.partition("::")[0] for start in starts]
+    return _id_of(next(filter(Path.is_file, files), files[0]), nodeid)
 
 
 def _id_of(file: Path, nodeid: str) -> str | None:
