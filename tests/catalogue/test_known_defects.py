@@ -4,6 +4,7 @@ import importlib.metadata
 import re
 import runpy
 import shlex
+import signal
 import sys
 import traceback
 from dataclasses import replace
@@ -58,6 +59,8 @@ def assert_shows_the_symptom(entry, output, status):
         assert re.search(".*".join(map(re.escape, line.split("…"))), output)
     if "npu-cts emulate: " in entry.output:
         assert status == 3
+    elif entry.output.startswith("terminate called"):
+        assert status == 128 + signal.SIGABRT
     else:
         assert status == (1 if re.search(r"^\S*(Error|\.exc\.)", entry.output, re.MULTILINE) else 0)
 
