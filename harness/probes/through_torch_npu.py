@@ -57,11 +57,13 @@ def send_awaits_receive(npu: Runtime) -> str:
 def first_collective(npu: Runtime) -> str:
     group, tensor = npu.new_group(), _ones(npu)
     its_stream: Any = npu.stream_with_id(group.get_coll_stream_id(npu.device))
+    idle = npu.Stream()
 
     # A gate of torch_npu's would open through the task queue, which this call may block.
     with cann.gate(its_stream.npu_stream, _SECONDS_TO_BUILD_LINKS) as held:
         group.all_reduce(tensor, async_op=True)
-        its_stream.query()  # This returns once the task queue has made the call.
+        # This returns once the task queue has made the call. A query would hold the GIL, which the gate needs.
+        idle.synchronize()
         return waited_or_not(held)
 
 
