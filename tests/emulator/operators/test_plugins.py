@@ -1,5 +1,6 @@
 """Users' own operators, and the list of those that there are."""
 
+import importlib.metadata
 import os
 import shutil
 import sys
@@ -137,6 +138,9 @@ def test_the_command_sets_the_wheels_operators_beside_ours(npu_cts):
     assert missing == {name: state for name, state in every.items() if name not in OPERATORS}
     assert total.startswith(f"{len(every) - len(missing)} of the {len(every)} operators")
     assert LEFT_OUT.isdisjoint(OPERATORS)
+    page = (EXAMPLE.parents[1] / "docs/operators.md").read_text()
+    if f"With torch_npu {importlib.metadata.version('torch-npu')}," in page:
+        assert f"| {len(every) - len(missing)} of {len(every)} |" in page
 
 
 def test_plugins_may_share_a_name_with_each_other_and_with_a_module_of_pythons(npu_cts, tmp_path, monkeypatch):
