@@ -12,10 +12,10 @@ unexport PYTHONDONTWRITEBYTECODE
 conformance: $(READY)
 	$(BIN)/pytest -m npu $(ARGS)
 
-# tests/reports/test_shards.py runs the suites on the reference.
+# tests/reports/test_shards.py runs the whole suite on the reference. On torch_npu that is `make conformance`.
 test: lint
 	$(BIN)/pytest tests -m "not long and not deferring_wheel" -n 2 --dist loadfile $(ARGS)
-	$(BIN)/pytest -m npu -n 2 --npu-strict
+	$(BIN)/pytest -m "npu and smoke" --npu-strict
 
 test-long: $(READY)
 	$(BIN)/pytest tests -m "long and not deferring_wheel" -n 2 --dist loadfile $(ARGS)

@@ -64,6 +64,7 @@ def collected(project, expression):
     return {line for line in finished.output.splitlines() if "::" in line}
 
 
+@pytest.mark.long
 def test_smoke_touches_every_area_and_only_the_opt_in_cases_stay_out_of_npu(project, cases_by_requirement):
     every_case = {case for cases in cases_by_requirement.values() for case in cases}
     assert every_case - collected(project, "npu") == collected(project, "npu_exhausting or npu_disturbing") != set()

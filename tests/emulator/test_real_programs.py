@@ -58,6 +58,7 @@ def test_training_printing_and_copies(project, emulate):
     assert finished.status == 0, finished
 
 
+@pytest.mark.long
 def test_the_usual_collectives_on_three_ranks(project, emulate):
     finished = emulate(
         project,

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+pytestmark = pytest.mark.long
+
 
 def call(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
@@ -33,7 +35,7 @@ def repository(new_project):
     return project.folder
 
 
-@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.fixture(scope="module", params=["wheel", "git"])
 def installed(request, repository, new_project):
     project = new_project()
     environment = project.folder.parent / "venv"
@@ -61,14 +63,13 @@ def test_npu_cts_run_has_the_checkouts_cases_and_runs_them(installed, project):
 
     assert listing(installed) == listing(project) != []
 
-    # One case of each area. `make test` runs them all, from the same files.
+    # One case of each area. `make conformance` runs them all, from the same files.
     finished = installed.suites("-k", "(new_lengths and compiler-free) or never_changes or unprompted")
     assert sorted(finished.outcomes.values()) == ["passed"] * 5 + ["xfailed"], finished
     assert finished.output.endswith("no hardware ran\n")
     assert list(installed.folder.iterdir()) == []
 
 
-@pytest.mark.long
 def test_the_example_in_the_docs_passes(installed):
     page = (installed.checkout / "docs/fixtures.md").read_text()
     example = re.search(r"```python\n(import torch\n.*?)```", page, re.DOTALL)[1]
@@ -93,7 +94,6 @@ def lend_torch(folder):
         waiting += [each.name for each in needs if each.marker is None or each.marker.evaluate({"extra": ""})]
 
 
-@pytest.mark.long
 def test_from_local_wheels_with_no_index_it_leaves_torch_untouched(repository, project):
     wheels, environment, lent = (project.temporary / name for name in ("wheels", "venv", "lent"))
     call(sys.executable, repository / "tools/wheelhouse.py", wheels)

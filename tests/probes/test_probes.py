@@ -37,6 +37,7 @@ def without_refusals(new_project):
     return project, *against_the_contrary(project, "-k", selection, CONTRARY_TO=REFUTED)
 
 
+@pytest.mark.long
 def test_a_case_that_rests_on_a_refuted_assumption_is_ours(without_refusals):
     _, finished, report = without_refusals
     (case,) = [each for each in report.cases if each.selected]
@@ -46,6 +47,7 @@ def test_a_case_that_rests_on_a_refuted_assumption_is_ours(without_refusals):
     assert ": 0 new failures" in finished.output
 
 
+@pytest.mark.long
 def test_the_report_says_where_stack_and_model_agree_and_differ(without_refusals, npu_cts):
     project, finished, report = without_refusals
     assert {(each.id, each.outcome, each.model, each.seen) for each in report.assumptions} == {

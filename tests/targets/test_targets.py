@@ -102,6 +102,7 @@ def test_a_torch_npu_that_crashes_on_import_is_reported(project):
     assert "last words" in case.text
 
 
+@pytest.mark.long
 def test_a_run_in_which_everything_is_skipped_fails(project):
     finished = project.suites("graphs/test_collectives_in_graphs.py", "--npu-target=reference", "--npu-devices=1")
     assert set(finished.outcomes.values()) == {"skipped"}, finished
