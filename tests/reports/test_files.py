@@ -32,6 +32,14 @@ def test_a_report_of_format_1_opens_whole(tmp_path):
     assert read_report(tmp_path) == report
 
 
+def test_a_report_of_format_2_opens_whole(tmp_path):
+    sample = RELEASED.with_name("format-2.json")
+    write_report(report := read_report(sample), tmp_path)
+    assert json.loads((tmp_path / "report.json").read_text()) == json.loads(sample.read_text())
+    assert list(contradictions_in(report)) == []
+    assert {case.standing for case in report.cases} == {"new", "inherited", "fixed", "absent feature"}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_it_may_have_been_saved_on_windows(tmp_path, encoding):
     (tmp_path / "report.json").write_text(TEXT, encoding, newline="\r\n")
