@@ -7,6 +7,7 @@ from .schema import FAILURES, Case, Report
 
 _WORSE = ("Lost features", "New failures", "New known defects", "New skips", "No longer run")
 _NOT_WORSE = ("Gained features", "Fixes", "Newly passing")
+_UNKNOWN_TO_FORMAT_1 = ("cross-card-wait", "fused-attention")
 
 
 class Changes(NamedTuple):
@@ -18,8 +19,10 @@ class Changes(NamedTuple):
 def changes_between(old: Report, new: Report) -> list[Changes]:
     lines: dict[str, list[str]] = {title: [] for title in (*_WORSE, *_NOT_WORSE)}
     if old.stack and new.stack:
+        # A report with no build may be of format 1, whose silence about a feature does not mean that it was absent.
+        unknown = () if old.build and new.build else _UNKNOWN_TO_FORMAT_1
         for title, has, lacks in (("Lost features", old.stack, new.stack), ("Gained features", new.stack, old.stack)):
-            lines[title] = [FEATURES.get(each, each) for each in has.features if each not in lacks.features]
+            lines[title] = [FEATURES.get(each, each) for each in has.features if each not in (*lacks.features, *unknown)]
     before, after = ({case.id: case for case in report.cases} for report in (old, new))
     for name in {**before, **after}:
         absent = Case(id=name, requirements=[], reason="not in that suite")

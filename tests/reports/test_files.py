@@ -40,6 +40,13 @@ def test_a_report_of_format_2_opens_whole(tmp_path):
     assert {case.standing for case in report.cases} == {"new", "inherited", "fixed", "absent feature"}
 
 
+def test_a_feature_that_format_1_did_not_know_is_neither_gained_nor_lost(npu_cts):
+    samples = [RELEASED, RELEASED.with_name("format-2.json")]
+    assert "fused-attention" in read_report(samples[1]).stack.features
+    for pair in (samples, samples[::-1]):
+        assert "fused attention" not in npu_cts("compare", *pair)[1]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_it_may_have_been_saved_on_windows(tmp_path, encoding):
     (tmp_path / "report.json").write_text(TEXT, encoding, newline="\r\n")
