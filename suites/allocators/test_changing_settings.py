@@ -5,7 +5,7 @@ import os
 import pytest
 
 from npu_cts.harness.assertions.symptoms import symptom_of
-from npu_cts.suites.allocators.answers import OK, UNKNOWN_KEY, by_pytorch, check_answer, in_dialect, start_the_device
+from npu_cts.suites.allocators.answers import OK, by_pytorch, check_answer, in_dialect, start_the_device
 from npu_cts.suites.allocators.conf import MB, allocate, megabytes, only
 
 pytestmark = pytest.mark.npu
@@ -61,9 +61,10 @@ def test_the_setter_refuses_other_keys_and_then_changes_nothing_that_it_was_give
 @pytest.mark.npu_needs_keys("per_process_memory_fraction")
 @pytest.mark.npu_requirement("settings.setter-keys")
 def test_the_setter_takes_the_fraction_only_where_it_takes_the_newest_keys(npu_fresh, npu_stack):
+    # The legacy setter looks for a key in its own list first, and so it calls an unknown key unsupported too.
     refusals = {
         "per_process_memory_fraction:1": in_dialect(npu_stack, by_pytorch("unsupported setting")),
-        "throw_on_npumalloc_oom:False": in_dialect(npu_stack, UNKNOWN_KEY),
+        "throw_on_npumalloc_oom:False": in_dialect(npu_stack, by_pytorch("unsupported setting", "Unrecognized key")),
     }
 
     def body(npu, newest):
