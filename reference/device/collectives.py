@@ -252,8 +252,11 @@ class _Part(Task):
     def enqueued(self, stream: Stream) -> None:
         self._queues[self._rank].append((self, stream))
 
+    def has_all_parts(self) -> bool:
+        return all(self._queues.values())
+
     def ready(self, memory: Memory) -> bool:
-        return bool(self._lost()) or not self._late()
+        return all(map(self._has_arrived, self._queues)) or bool(self._lost())
 
     def wait(self, busy: Iterable[Stream]) -> Wait:
         late = self._late()

@@ -70,6 +70,7 @@ class _Slot(Task):
     def check(self, memory: Memory) -> None:
         self._follow()
         self.kernel.check(memory)
+        self.size, self.is_thread_safe = self.kernel.size, self.kernel.is_thread_safe and not self.kernel.pinned
 
     def ready(self, memory: Memory) -> bool:
         self._follow()

@@ -1,5 +1,7 @@
 """The scheduler: it runs queued tasks on the threads that wait for them, and says why it is stuck."""
 
+import contextlib
+import math
 import threading
 import time
 from collections import Counter, deque
@@ -12,7 +14,11 @@ from .errors import Code, DeviceError, MemoryFault, is_model_gap
 from .findings import Finding, Origin, RacingAccess
 from .memory import Memory
 from .schedules import Schedule, schedule_for
-from .tasks import Missing, Point, Stream, Task, Wait
+from .tasks import Kernel, Missing, Point, Stream, Task, Wait
+
+_SECONDS_BETWEEN_LOOKS = 0.1
+_LARGE_BYTES = 1 << 18
+"""A kernel on fewer bytes ends before another thread could make use of the lock."""
 
 
 class Machine:
@@ -23,10 +29,14 @@ class Machine:
         self.memory = Memory(self.config.card_bytes, self.config.perturbed)
         self.streams_taken: Counter[int] = Counter()
         """How many streams of each card are in use."""
-        self.lock = threading.Condition()
+        self.lock = threading.Condition(lock := threading.RLock())
+        self._peers_came = threading.Condition(lock)
+        """Hosts that wait only for other ranks sleep on this, or each call of each rank would wake them all."""
         self._findings: dict[Finding, None] = {}
         self._schedule = schedule or schedule_for(self.config.schedule)
         self._busy: dict[Stream, None] = {}
+        self._computing: set[Stream] = set()
+        """The first task of each of these streams is running, on a thread that has let go of the lock."""
         self._stuck: list[tuple[Track, str]] = []
         self.checker = Checker(self.memory, self.config.timeline_tasks) if self.config.checked else None
 
@@ -51,6 +61,8 @@ class Machine:
                 self._busy[stream] = None
                 if self.checker:
                     self.checker.issue(stream, task, origin)
+                if task.is_collective and task.has_all_parts():
+                    self._peers_came.notify_all()
             while chosen := self._schedule.runs_after_launch(self._runnable(self._busy)):
                 self._step(chosen)
             self.lock.notify_all()
@@ -85,7 +97,7 @@ class Machine:
                     self._runnable(self._needed_by(pending)), self._runnable_besides(pending)
                 )
                 if chosen is not None:
-                    self._step(chosen)
+                    self._run_on(chosen, points)
                     deadlines.clear()
                 else:
                     self._sit_out(pending, deadlines)
@@ -101,18 +113,19 @@ class Machine:
     def abandon(self, streams: Iterable[Stream], failure: DeviceError, is_orderly: bool = False) -> None:
         """Drop the streams' work. Whoever waits for it gets `failure`. It is orderly if nothing went wrong."""
         with self.lock:
-            for stream in streams:
+            for stream in self._at_rest(streams):
                 stream.failure = stream.failure or failure
                 stream.queue.clear()
                 self._busy.pop(stream, None)
                 if self.checker:
                     self.checker.abandon(stream, has_failed=not is_orderly)
             self.lock.notify_all()
+            self._peers_came.notify_all()
 
     def abort(self, streams: Iterable[Stream]) -> None:
         """Pass over the streams' work without doing it. Only those who are waiting for it now get an error."""
         with self.lock:
-            for stream in [each for each in streams if each.queue]:
+            for stream in [each for each in self._at_rest(streams) if each.queue]:
                 stream.aborts += 1
                 while stream.queue:
                     stream.complete_task()
@@ -120,6 +133,7 @@ class Machine:
                 if self.checker:
                     self.checker.abandon(stream, has_failed=False)
             self.lock.notify_all()
+            self._peers_came.notify_all()
 
     def note(self, finding: Finding) -> None:
         with self.lock:
@@ -184,16 +198,37 @@ class Machine:
         needed = set(self._needed_by(pending))
         yield from self._runnable(stream for stream in self._busy if stream not in needed)
 
-    def _step(self, stream: Stream) -> None:
+    def _at_rest(self, streams: Iterable[Stream]) -> list[Stream]:
+        """Return the streams once no kernel of theirs is running, as its memory may be freed next."""
+        streams = list(streams)
+        self.lock.wait_for(lambda: self._computing.isdisjoint(streams))
+        return streams
+
+    def _run_on(self, stream: Stream, points: Sequence[Point]) -> None:
+        """Run the stream's next task, and then those kernels after it that the schedule would choose anyway."""
+        may_unlock, queue = self._schedule.lets_cards_overlap, stream.queue
+        stays = self._schedule.stays_on_a_stream and isinstance(queue[0], Kernel) and stream not in self._computing
+        end = min((each.position for each in points if each.stream is stream and not each.reached), default=math.inf)
+        self._step(stream, may_unlock)
+        while stays and queue and isinstance(queue[0], Kernel) and not stream.is_at_a_point and stream.completed < end:
+            self._step(stream, may_unlock)
+
+    def _step(self, stream: Stream, may_unlock: bool = False) -> None:
+        """Run the stream's next task. If another thread is running it, wait for news, so that the caller asks again."""
+        if stream in self._computing:
+            self.lock.wait()
+            return
         task = stream.queue[0]
         try:
             company = task.company(stream)
             for each in company:
                 each.queue[0].check(self.memory)
+            is_large = may_unlock and task.is_thread_safe and task.size >= _LARGE_BYTES and not task.pinned
+            work = (lambda memory: self._run_unlocked(stream, task)) if is_large else task.run
             if self.checker:
-                self.checker.run(company, task.run)
+                self.checker.run(company, work)
             else:
-                task.run(self.memory)
+                work(self.memory)
         except Exception as error:
             self._stuck.append((stream.track, f"failed: {task.name}"))
             self.abandon([stream], self._failure_of(task, stream, error))
@@ -203,6 +238,25 @@ class Machine:
             if not each.queue:
                 del self._busy[each]
         self.lock.notify_all()
+
+    def _run_unlocked(self, stream: Stream, task: Task) -> None:
+        """Let other hosts go on meanwhile, so that their cards compute at the same time."""
+        # If the program frees this memory too early, the kernel must still find addresses behind it.
+        kept_mapped = [self.memory.find(span.address) for span in (*task.reads, *task.writes)]
+        self._computing.add(stream)
+        depth = 0
+        try:
+            # The lock is reentrant, and says only by an error that this thread no longer holds it.
+            with contextlib.suppress(RuntimeError):
+                while True:
+                    self.lock.release()
+                    depth += 1
+            task.run(self.memory)
+        finally:
+            for _ in range(depth):
+                self.lock.acquire()
+            self._computing.remove(stream)
+            kept_mapped.clear()
 
     def _failure_of(self, task: Task, stream: Stream, error: Exception) -> DeviceError:
         if isinstance(error, DeviceError) and error.code in (Code.TASK_FAILED, Code.SYNC_TIMEOUT):
@@ -233,7 +287,10 @@ class Machine:
         awaited = Missing.PEER if Missing.PEER in missing else Missing.FLAG
         patience = self.config.peer_seconds if awaited is Missing.PEER else self.config.stall_seconds
         left = deadlines.setdefault(awaited, time.monotonic() + patience) - time.monotonic()
-        if left > 0:
+        if left > 0 and missing == {Missing.PEER}:
+            # Now and then it looks anyway, to run what the ranks that have come so far have queued.
+            self._peers_came.wait(min(left, _SECONDS_BETWEEN_LOOKS))
+        elif left > 0:
             self.lock.wait(left)
         else:
             self._give_up(stuck, Finding("stall", f"no progress for {patience:g} s{self._describe(stuck)}"))

@@ -7,7 +7,12 @@ from .tasks import Stream
 
 
 class Schedule:
-    """Awaited stream first: nothing runs until the host waits, and then only what that wait needs."""
+    """Chooses among the streams that can run. Unless a kind of schedule says otherwise, it is as lazy as it may be."""
+
+    lets_cards_overlap = False
+    """Whether large kernels that different hosts wait for may run at once, which gives up having one order."""
+    stays_on_a_stream = False
+    """Whether it would go on with a stream until that reaches a point, so that it need not be asked for each kernel."""
 
     def runs_after_launch(self, runnable: Iterator[Stream]) -> Stream | None:
         """Asked after each launch, again and again until it gives None."""
@@ -16,6 +21,12 @@ class Schedule:
     def runs_during_wait(self, needed: Iterator[Stream], others: Iterator[Stream]) -> Stream | None:
         """`needed` starts nearest to the awaited stream. `others` is every other runnable stream."""
         return next(needed, None)
+
+
+class AwaitedFirst(Schedule):
+    """Nothing runs until the host waits, and then only what that wait needs."""
+
+    lets_cards_overlap = stays_on_a_stream = True
 
 
 class OthersFirst(Schedule):
@@ -51,4 +62,4 @@ class Seeded(Schedule):
 def schedule_for(choice: str | int) -> Schedule:
     if isinstance(choice, int):
         return Seeded(choice)
-    return {"awaited-first": Schedule, "others-first": OthersFirst, "at-once": AtOnce}[choice]()
+    return {"awaited-first": AwaitedFirst, "others-first": OthersFirst, "at-once": AtOnce}[choice]()

@@ -50,6 +50,8 @@ class Stream:
     """Once set, the stream runs nothing more, and every wait for it raises this."""
     aborts: int = 0
     """This counts the times that its queued tasks were dropped at the host's request."""
+    is_at_a_point: bool = False
+    """Whether the last task that it completed brought it to a point that something may be waiting for."""
     _points_ahead: dict[int, Point] = field(default_factory=dict)
 
     @property
@@ -76,6 +78,7 @@ class Stream:
         self.completed += 1
         if point := self._points_ahead.pop(self.completed, None):
             point.stamp = self.track.now
+        self.is_at_a_point = point is not None
 
 
 @dataclass(eq=False, slots=True)
@@ -122,6 +125,10 @@ class Task:
     blocks: Sequence[Block] = ()
     """In a graph, these are the caching allocator's blocks that the program must keep for it."""
     is_collective = False
+    is_thread_safe = False
+    """Whether it touches nothing but its spans, so that other tasks may run at the same time."""
+    size = 0
+    """The bytes of all its spans, once check() has seen them."""
     pinned: tuple[Span, ...] = ()
     """Those of its spans that check() found in host memory."""
     _checked_after_frees = -1
@@ -134,8 +141,11 @@ class Task:
     def check(self, memory: Memory) -> None:
         """Raise unless all that it touches is allocated."""
         if self._checked_after_frees != (frees := memory.frees):
-            places = [(span, memory.check(span)) for span in (*self.reads, *self.writes)]
-            self.pinned = tuple(span for span, found in places if found and found.card is None)
+            self.pinned, self.size = (), 0
+            for span in self.reads + self.writes:
+                self.size += span.size
+                if (found := memory.check(span)) and found.card is None:
+                    self.pinned += (span,)
             self._checked_after_frees = frees
 
     def company(self, stream: Stream) -> Sequence[Stream]:
@@ -144,6 +154,10 @@ class Task:
 
     def enqueued(self, stream: Stream) -> None:
         """This is called each time that the task joins a stream: once, or once for each replay."""
+
+    def has_all_parts(self) -> bool:
+        """Tell whether every rank has issued its part of this task."""
+        return True
 
     def ready(self, memory: Memory) -> bool:
         return True

@@ -37,7 +37,9 @@ def operator(
                     store(memory, output, result, inexact)
 
     reads = [view.span for view in views_in([*args, *kwargs.values()])]
-    return Kernel(name, work, reads, [output.span for output in outputs if output is not None])
+    kernel = Kernel(name, work, reads, [output.span for output in outputs if output is not None])
+    kernel.is_thread_safe = True
+    return kernel
 
 
 def with_workspace(kernel: Kernel, workspace: Span) -> Kernel:
@@ -51,7 +53,9 @@ def with_workspace(kernel: Kernel, workspace: Span) -> Kernel:
         kernel.run(memory)
         memory.poison(workspace)
 
-    return Kernel(kernel.name, work, kernel.reads, [*kernel.writes, workspace])
+    wrapped = Kernel(kernel.name, work, kernel.reads, [*kernel.writes, workspace])
+    wrapped.is_thread_safe = kernel.is_thread_safe
+    return wrapped
 
 
 def store(memory: Memory, output: TensorView, result: torch.Tensor, inexact: bool) -> None:

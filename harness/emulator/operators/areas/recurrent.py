@@ -28,9 +28,8 @@ def _rules(given: SimpleNamespace) -> None:
     rules=_rules,
 )
 def lstm(self: Tensor, weights: Sequence[Tensor], states: Sequence[Tensor], *settings: Any) -> Any:
-    # oneDNN's kernel has no gradient outside training.
-    with torch.backends.mkldnn.flags(enabled=False):
-        return torch.lstm(wide(self), list(map(wide, states)), list(map(wide, weights)), *settings)
+    # In float32 torch picks oneDNN's kernel, which has no gradient outside training.
+    return torch.lstm(self.double(), [each.double() for each in states], [each.double() for each in weights], *settings)
 
 
 @operator(
