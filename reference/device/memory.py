@@ -7,8 +7,7 @@ import threading
 import weakref
 import zlib
 from collections import deque
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import numpy
 import torch
@@ -28,18 +27,18 @@ _KEPT_TENSORS = 4096
 _KEPT_RELEASES = 4096
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class TensorView:
-    """A tensor as a kernel sees it. It keeps no memory alive."""
+    """A tensor as a kernel sees it. It keeps no memory alive, and never changes: a frozen one costs more to make."""
 
     address: int
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    span: Span = field(init=False, repr=False, compare=False)
 
-    @cached_property
-    def span(self) -> Span:
-        return strided_span(self.address, self.dtype.itemsize, self.shape, self.strides)
+    def __post_init__(self) -> None:
+        self.span = strided_span(self.address, self.dtype.itemsize, self.shape, self.strides)
 
 
 class Memory:
@@ -57,6 +56,8 @@ class Memory:
         self._aliases: list[tuple[int, int, int]] = []
         """The address, size and source of each mapping that shows another's bytes, in order."""
         self._lock = threading.RLock()
+        self._last_checked: Allocation | None = None
+        """Most tensors lie in the same segment as the one before."""
         self._used: dict[int, int] = {}
         self._tensors: dict[TensorView, torch.Tensor] = {}
         self.releases: deque[tuple[Span, str]] = deque(maxlen=_KEPT_RELEASES)
@@ -149,7 +150,10 @@ class Memory:
     def check(self, span: Span) -> Allocation | None:
         if span.size == 0:
             return None
-        found = self.find(span.address)
+        found = self._last_checked
+        if found is None or not 0 <= span.address - found.address < found.size:
+            with self._lock:
+                found = self._last_checked = self.find(span.address)
         if found is None or span.address + span.size > found.address + found.size:
             raise self._fault(span, "are not inside one live allocation")
         if found.holes and found.has_hole_in(span.address, span.size):
@@ -211,13 +215,12 @@ class Memory:
 
     def _new_tensor(self, view: TensorView) -> torch.Tensor:
         span = view.span
-        if span.size == 0:
+        if (allocation := self.check(span)) is None:
             return torch.empty(view.shape, dtype=view.dtype)
-        self.check(span)
-        window = self._window_at(span.address)
+        window = allocation.window
         count, offset = span.size // view.dtype.itemsize, span.address - window.address
         flat = torch.frombuffer(window.bytes, dtype=view.dtype, count=count, offset=offset)
-        return flat.as_strided(view.shape, view.strides)
+        return flat if view.strides == (1,) else flat.as_strided(view.shape, view.strides)
 
     def _region_of(self, address: int) -> Region:
         return self._allocations if address < _FIRST_RESERVED else self._reservations
@@ -234,6 +237,7 @@ class Memory:
 
     def _forget_checks(self) -> None:
         self.frees += 1
+        self._last_checked = None
         self._tensors.clear()
 
     def _fault(self, span: Span, state: str) -> MemoryFault:
