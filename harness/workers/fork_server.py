@@ -20,6 +20,7 @@ from pathlib import Path
 
 from ..support.channel import Channel
 from ..support.descendants import adopt_orphans, die_with_parent, end_descendants
+from ..support.huge_pages import use_huge_pages
 from ..support.lazy import without_backend_autoload
 from ..targets import Target
 from ..targets.adapters import module_for
@@ -101,9 +102,9 @@ def _preload(target: Target) -> None:
         if type(each) is weakref.finalize:
             each.atexit = False
     # A collection would otherwise copy nearly every page of a worker, and torch_npu runs one at exit.
-    gc.collect()
     gc.freeze()
     gc.enable()
+    use_huge_pages()
 
 
 def main(control: Channel, target: Target, preload: bool, scratch: Path) -> None:
