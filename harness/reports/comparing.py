@@ -22,7 +22,9 @@ def changes_between(old: Report, new: Report) -> list[Changes]:
         # A report with no build may be of format 1, whose silence about a feature does not mean that it was absent.
         unknown = () if old.build and new.build else _UNKNOWN_TO_FORMAT_1
         for title, has, lacks in (("Lost features", old.stack, new.stack), ("Gained features", new.stack, old.stack)):
-            lines[title] = [FEATURES.get(each, each) for each in has.features if each not in (*lacks.features, *unknown)]
+            lines[title] = [
+                FEATURES.get(each, each) for each in has.features if each not in (*lacks.features, *unknown)
+            ]
     before, after = ({case.id: case for case in report.cases} for report in (old, new))
     for name in {**before, **after}:
         absent = Case(id=name, requirements=[], reason="not in that suite")
