@@ -13,6 +13,7 @@ from ..catalogue.stack import Stack
 from ..reports.privacy import scrubbed
 from ..support.text import counted
 from ..targets import Target
+from .narrowing import KEPT_ROWS
 from .plan import CheckPlan, Result
 
 REPORT_START = '{\n  "model_report"'
@@ -31,6 +32,8 @@ def summary(plan: CheckPlan) -> Iterator[str]:
         roles = Counter(kind["inputs"].values())
         inputs = ", ".join(f"{roles[role]} {role}" for role in ("carried", "shared", "own") if roles[role])
         yield f"  {len(names):>3} x {shown}: {counted(kind['operators'], 'operator')}; inputs: {inputs or 'none'}"
+    if plan.head:
+        yield f"The head keeps {KEPT_ROWS:,} of its {plan.head.rows:,} rows"
     for stage in _stages(plan)[1:]:
         yield f"Stage {stage['rank']} begins at {stage['blocks'][0]}, {stage['link']}"
     counts = [f"{count} of {next(iter(shapes.values()))}" for count, shapes in _micro_batches(plan).items()]

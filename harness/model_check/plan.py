@@ -14,7 +14,7 @@ import torch
 from npu_cts.reference.programs import stages
 from npu_cts.reference.programs.execution import Tensors
 from npu_cts.reference.programs.folding import fold, unfolded
-from npu_cts.reference.programs.graph import ModelError
+from npu_cts.reference.programs.graph import Graph, ModelError
 
 from ..catalogue.stack import Stack
 from ..support.errors import SetupError
@@ -24,6 +24,7 @@ from ..workers.policy import Policy
 from ..workers.session import Started
 from . import checks
 from .decode_loop import decode_loop, self_attentions
+from .narrowing import with_narrow_head
 from .packed import PackedModel
 from .preparing import Exported
 from .staged import across_stages
@@ -57,11 +58,13 @@ class CheckPlan:
     ) -> None:
         """By default the fewest ranks above one, and the most micro-batches. Raises ModelError."""
         self._model = model
+        self._ranks_per_host = ranks_per_host
         self.folded = unfolded(model.graph) if whole else fold(model.graph)
         self._ranks_were_chosen = ranks is not None
         if ranks is None:
             ranks = next(iter(stages.divisors(len(self.folded.backbone))[1:]), 1)
         self.pipeline = stages.split(model.graph, ranks, ranks_per_host, whole)
+        self.head = None if whole else with_narrow_head(model)
         self.valid_micro_batches = stages.micro_batches(self.folded)
         self.micro_batches = max(self.valid_micro_batches) if micro_batches is None else micro_batches
         stages.check_micro_batches(self.micro_batches, list(self.valid_micro_batches), model.graph.batch)
@@ -75,8 +78,12 @@ class CheckPlan:
                 raise SetupError(obstacle)
         elif ranks == 1:
             obstacle = "there is only one stage"
-        self._save_values(file, copies=1 + (1 if obstacle else ranks))
-        packed, staged = PackedModel(self.folded, file), PackedModel(self.pipeline.folded, file)
+        model, folded, pipeline = self._model, self.folded, self.pipeline
+        if self.head:
+            model = self.head.model
+            folded, pipeline = fold(model.graph), stages.split(model.graph, ranks, self._ranks_per_host, False)
+        _save_values(model, [folded.graph, pipeline.folded.graph], file, copies=1 + (1 if obstacle else ranks))
+        packed, staged = PackedModel(folded, file), PackedModel(pipeline.folded, file)
         no_attention = (
             None if self_attentions(self.folded.graph) else "it has no scaled_dot_product_attention on itself"
         )
@@ -88,23 +95,23 @@ class CheckPlan:
             Check(
                 "pipeline stages",
                 across_stages,
-                [staged, self.pipeline.stages, self.micro_batches],
+                [staged, pipeline.stages, self.micro_batches],
                 ranks,
                 (),
                 obstacle,
             ),
         ]
 
-    def _save_values(self, file: Path, copies: int) -> None:
-        graphs = (self.folded.graph, self.pipeline.folded.graph)
-        specs = {name: graph.specs[name] for graph in graphs for name in (*graph.inputs, *graph.weights)}
-        size = sum(torch.Size(spec.shape_at(graphs[0].batch)).numel() * spec.dtype.itemsize for spec in specs.values())
-        if size * copies > (free := psutil.virtual_memory().available):
-            raise ModelError(
-                f"the checks need {copies} copies of {size / 2**30:.1f} GiB of weights, "
-                f"and {free / 2**30:.1f} GiB of memory are free"
-            )
-        torch.save(self._model.values(specs), file)
+
+def _save_values(model: Exported, graphs: Sequence[Graph], file: Path, copies: int) -> None:
+    specs = {name: graph.specs[name] for graph in graphs for name in (*graph.inputs, *graph.weights)}
+    size = sum(torch.Size(spec.shape_at(graphs[0].batch)).numel() * spec.dtype.itemsize for spec in specs.values())
+    if size * copies > (free := psutil.virtual_memory().available):
+        raise ModelError(
+            f"the checks need {copies} copies of {size / 2**30:.1f} GiB of weights, "
+            f"and {free / 2**30:.1f} GiB of memory are free"
+        )
+    torch.save(model.values(specs), file)
 
 
 def run_check(check: Check, started: Started) -> Result:
