@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# One for each core, but a job takes about 2 GB, and beyond 8 the longest cases set the time.
+JOBS ?= $(shell $(PYTHON) -c "import os; print(min(len(os.sched_getaffinity(0)), 8))")
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
@@ -8,9 +10,9 @@ READY := $(VENV)/.ready
 # The tests start Python many times, and each would compile the project and pytest's plugins again.
 unexport PYTHONDONTWRITEBYTECODE
 
-# More pytest arguments go in ARGS, as in: make conformance ARGS="--npu-target reference"
+# More pytest arguments go in ARGS, as in: make conformance JOBS=1 ARGS="--npu-target reference"
 conformance: $(READY)
-	$(BIN)/pytest -m npu $(ARGS)
+	$(BIN)/pytest -m npu $(if $(filter-out 0 1,$(JOBS)),-n $(JOBS)) $(ARGS)
 
 # tests/reports/test_shards.py runs the whole suite on the reference. On torch_npu that is `make conformance`.
 test: lint
@@ -33,6 +35,8 @@ docs: $(READY)
 benchmark: $(READY)
 	$(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/emulation.py
+	$(BIN)/python benchmarks/decoding.py
+	$(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/models.py
 
 setup: $(READY)

@@ -23,6 +23,7 @@ from npu_cts.harness.catalogue.faults import REFERENCE, Edit, Fault
 from npu_cts.harness.plugin.cases import case_id
 from npu_cts.harness.plugin.fault_injection import FaultInjector, with_injector
 from npu_cts.harness.support.errors import SetupError
+from npu_cts.harness.support.progress import Pace
 
 TARGET_SHARE = 0.9
 # The reference has one dialect at a time, so the parser's mutants get the settings' cases in the others too.
@@ -74,6 +75,7 @@ def loadable(injector: FaultInjector, mutants: Sequence[Mutant], count: int) -> 
 def survivors_among(injector: FaultInjector, mutants: Sequence[Mutant], traces: dict[str, Trace]) -> list[Mutant]:
     catches: Counter[tuple[str, str]] = Counter()
     cases, survivors = {str(case_id(each)): each for each in injector.cases}, []
+    pace = Pace(len(mutants), "mutants of this process")
     for mutant in mutants:
         likeliest = sorted(reaching(mutant, traces), key=lambda name: -catches[mutant.file, name])
         injector.seed(mutant.fault())
@@ -82,6 +84,8 @@ def survivors_among(injector: FaultInjector, mutants: Sequence[Mutant], traces: 
         else:
             survivors.append(mutant)
         print(f"{'caught' if catcher else 'not caught'}: {mutant}", file=sys.__stderr__, flush=True)
+        if news := pace.advance():
+            print(news, file=sys.__stderr__, flush=True)
     return survivors
 
 

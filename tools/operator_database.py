@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from npu_cts.harness.emulator import shim
 from npu_cts.harness.emulator.service import Emulator
 from npu_cts.harness.emulator.shim.building import build
+from npu_cts.harness.support.progress import Pace
 from npu_cts.reference.device.config import MachineConfig
 from npu_cts.reference.device.stacks import CANN_VERSIONS, CHIPS
 
@@ -245,7 +246,11 @@ def main() -> int:
     totals = Counter[Outcome]()
     with contextlib.closing(Emulator(config)) as emulator:
         address = os.environ[shim.ADDRESS_VARIABLE] = emulator.open_machine(config)
-        for name, outcome, detail in outcomes(chosen_operators(options), options, emulator, address):
+        chosen = chosen_operators(options)
+        pace = Pace(len(chosen), "operators")
+        for name, outcome, detail in outcomes(chosen, options, emulator, address):
+            if news := pace.advance():
+                print(news, file=sys.stderr)
             totals[outcome] += 1
             if outcome is not Outcome.RIGHT or options.operators:
                 print(f"{outcome.value}: {name}: {' '.join(detail.split())[:500]}", flush=True)

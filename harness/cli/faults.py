@@ -10,6 +10,7 @@ import click
 
 from ..catalogue.faults import REFERENCE, RUNTIMES, fault_named, seeded_faults
 from ..support.errors import SetupError
+from ..support.progress import Pace
 
 if TYPE_CHECKING:
     from ..plugin.fault_injection import Verdict
@@ -38,7 +39,7 @@ def faults(names: tuple[str, ...], only: str | None, list_only: bool) -> None:
             click.echo(f"{fault.name}: {fault.bug} ({fault.requirement})")
         return
 
-    output, words = sys.stdout, Counter[str]()
+    output, errors, words, pace = sys.stdout, sys.stderr, Counter[str](), Pace(len(chosen), "faults")
     for runtime in dict.fromkeys(fault.runtime for fault in chosen):
 
         def work(injector: FaultInjector, runtime: str = runtime) -> None:
@@ -47,6 +48,8 @@ def faults(names: tuple[str, ...], only: str | None, list_only: bool) -> None:
                 verdict = try_fault(injector, fault)
                 words[verdict.word] += 1
                 _show(verdict, output)
+                if news := pace.advance():
+                    click.echo(news, file=errors)
 
         with_injector([f"--npu-target={'reference' if runtime == REFERENCE else 'emulated'}"], work)
 

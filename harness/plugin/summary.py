@@ -1,15 +1,17 @@
 """The header, the last lines and the exit status: what ran, on what, and how that differs from the baseline."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator
 
 import pytest
 
 from ..catalogue.baselines import Baseline
 from ..catalogue.expectations.defects import known_defects
+from ..catalogue.requirements import AREAS
 from ..catalogue.stack import FEATURES, PROFILES
 from ..reports.standing import fixed_defects, label_of, tally_of, tally_of_probes
-from ..support.text import one_line
+from ..support.progress import Pace
+from ..support.text import counted, one_line
 from ..targets import Target
 from ..targets.inventory import variables_that_change_the_test
 from .facts import Facts, observation_on
@@ -37,6 +39,9 @@ class Summary:
         self._latest: Facts | None = None
         self._cases: dict[str, Facts] = {}
         """These are the suites' cases that were executed or failed."""
+        self._outcomes: dict[str, str] = {}
+        """This has a word for each of the suites' cases that has ended, skipped ones too."""
+        self._pace: Pace | None = None
         self._observations: dict[str, dict[str, str]] = {}
         self._tests_executed = 0
         self._executed_in_workers = 0
@@ -70,6 +75,22 @@ class Summary:
             self._executed_in_workers += 1
         if facts.case and (executed or report.failed):
             self._cases[facts.case] = facts
+        if facts.case and (report.when == "call" or not report.passed) and self._outcomes.get(facts.case) != "failed":
+            self._outcomes[facts.case] = "known defect" if hasattr(report, "wasxfail") else report.outcome
+
+    def pytest_runtest_logstart(self) -> None:
+        session = self._config.pluginmanager.get_plugin("session")
+        if self._pace is None and session is not None:
+            self._pace = Pace(session.testscollected, "cases")
+
+    def pytest_runtest_logfinish(self) -> None:
+        """pytest shows the share that is done, but not the time that is left. Users' own tests get no such line."""
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        if self._pace and (news := self._pace.advance()) and self._outcomes and terminal:
+            terminal.ensure_newline()
+            if self._config.get_terminal_writer().width_of_current_line:
+                terminal.write("\n")  # xdist's row of dots is no line to pytest.
+            terminal.write_line(f"npu-cts: {news}")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
@@ -86,6 +107,7 @@ class Summary:
             if self._config.option.npu_rehearse:
                 ending = f"a rehearsal, in which {ending}"
             for text, colour in (
+                *self._areas(),
                 *self._card_and_model(),
                 *self._against_the_baseline(),
                 *((each, "yellow") for each in (*self._remarks(), *self.notes)),
@@ -100,6 +122,20 @@ class Summary:
         if self._latest and (missing := sorted(PROFILES[profile].intersection(self._latest.absent_features))):
             complaints.append(f"the profile {profile} needs {', '.join(missing)}")
         return complaints
+
+    def _areas(self) -> Iterator[_Line]:
+        counts = defaultdict[str, Counter[str]](Counter)
+        for case, outcome in self._outcomes.items():
+            counts[case.partition("/")[0]][outcome] += 1
+        for area in filter(counts.__contains__, AREAS):
+            its = counts[area]
+            words = [f"{its[each]} {each}" for each in ("failed", "passed", "skipped") if its[each]]
+            if its["known defect"]:
+                words.append(counted(its["known defect"], "expected failure"))
+            yield f"{area + ':':<12}{', '.join(words)}", "red" if its["failed"] else "green"
+        outcomes = set(self._outcomes.values())
+        if outcomes & {"skipped", "known defect"} and self._config.option.reportchars == "fE":
+            yield "-rx gives the reason for each expected failure, and -rs for each skip", "light"
 
     def _against_the_baseline(self) -> Iterator[_Line]:
         """Yield what differs from the baseline, with each id as an expectations file takes it."""

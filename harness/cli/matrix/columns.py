@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from ...reports.schema import FAILURES, OUTCOMES, Case, Report
 from ...support.descendants import die_with_parent
 from ...support.errors import SetupError
 from ...support.internals import HYPOTHESIS_PLUGIN
+from ...support.progress import progress_of
 from .environments import Progress
 
 _PLUGINS = f"pytest_timeout,{HYPOTHESIS_PLUGIN},npu_cts.harness.plugin"
@@ -81,13 +83,14 @@ def run_column(label: str, python: Path, arguments: Sequence[str], progress: Pro
 
 
 def _follow(child: subprocess.Popen[bytes], folder: Path, progress: Progress) -> Report | None:
-    report = None
+    report, began = None, time.monotonic()
     while child.returncode is None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(_PROGRESS_SECONDS)
         with contextlib.suppress(SetupError):  # It has not written one yet.
             cases = _selected(report := read_report(folder))
-            progress(f"{sum(case.outcome != 'not run' for case in cases)}/{len(cases)} cases")
+            done = sum(case.outcome != "not run" for case in cases)
+            progress(progress_of(done, len(cases), "cases", time.monotonic() - began))
     return report
 
 
