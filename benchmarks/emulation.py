@@ -23,14 +23,15 @@ TRAINING_STEPS = 200
 SECONDS = 1800
 
 
-def seconds_per_addition(npu: Any, device: str, rows: int) -> float:
+def seconds_per_addition(npu: Any, device: str, rows: int, in_place: bool) -> float:
     """Each addition reads the next row. With one row every task is like the last, which the server makes use of."""
-    operands = torch.ones(rows, 16).to(device).unbind()
+    operands, one = torch.ones(rows, 16).to(device).unbind(), torch.ones(16).to(device)
+    add, other = (torch.Tensor.add_, one - 1) if in_place else (torch.Tensor.add, one)
     for count in (100, ADDITIONS[device]):
         began = time.perf_counter()
         for index in range(count):
-            total = operands[index % rows] + operands[0]
-        assert total.cpu().tolist() == [2.0] * 16
+            total = add(operands[index % rows], other)
+        assert total.cpu().tolist() == [1.0 if in_place else 2.0] * 16
     return (time.perf_counter() - began) / count
 
 
@@ -74,9 +75,9 @@ def by_turns(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[st
     return dict(zip(contenders, map(statistics.median, zip(*results, strict=True)), strict=True))
 
 
-def small_operators(fresh: Runner, rows: int, title: str) -> None:
+def small_operators(fresh: Runner, rows: int, title: str, in_place: bool = False) -> None:
     def addition(device: str, races: str | None = None) -> Callable[[], float]:
-        return lambda: fresh(seconds_per_addition, device, rows, races=races)[0].value
+        return lambda: fresh(seconds_per_addition, device, rows, in_place, races=races)[0].value
 
     contenders = {"cpu": addition("cpu"), "emulated": addition("npu"), "checked": addition("npu", "fail")}
     cpu, emulated, checked = (each * 1e6 for each in by_turns(contenders, ROUNDS).values())
@@ -154,6 +155,7 @@ def main() -> None:
         memory(fresh)
         small_operators(fresh, 1, "an addition, repeated")
         small_operators(fresh, ROWS, "an addition, each of other memory")
+        small_operators(fresh, ROWS, "the same in place", in_place=True)
         training(fresh)
         growth(fresh)
 

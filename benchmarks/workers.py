@@ -52,6 +52,10 @@ def time_pytorch_case(name: str, repeats: int) -> float:
         case.tearDownClass()
 
 
+def new_session() -> Session:
+    return Session(Target.EMULATED, "fork", MachineConfig(), None)
+
+
 def measure(session: Session, emulator: Emulator) -> dict[str, float]:
     """The others' emulator is already running, so they are not charged for it."""
     environment = emulator.environment(os.environ, emulator.open_machine(MachineConfig()))
@@ -65,15 +69,16 @@ def measure(session: Session, emulator: Emulator) -> dict[str, float]:
         return float(python(f"import workers; print(workers.time_pytorch_case({name!r}, {repeats}))").split()[-1])
 
     python("import bodies; bodies.add_one()")
-    (start_up,) = timings(lambda: session.started, 1)
     fresh, ranks = session.started.fresh, session.started.ranks
-    spawned, forked = [], []
+    spawned, forked, start_ups = [], [], []
     # By turns, so that a change in the machine's speed falls on both.
     for _ in range(FEW):
         spawned += timings(lambda: python("import bodies; bodies.add_one()"), 1)
         forked += timings(lambda: fresh(bodies.add_one), MANY // FEW)
+        with closing((another := new_session()).pool):
+            start_ups += timings(lambda: another.started, 1)
     return {
-        "start-up": start_up,
+        "start-up": statistics.median(start_ups),
         "interpreter": statistics.median(spawned),
         "npu_fresh": statistics.median(forked),
         "npu_fresh, two ranks": median_seconds(lambda: fresh(bodies.sum_in_a_new_group, ranks=2), MANY),
@@ -84,7 +89,7 @@ def measure(session: Session, emulator: Emulator) -> dict[str, float]:
 
 
 def main() -> None:
-    session = Session(Target.EMULATED, "fork", MachineConfig(), None)
+    session = new_session()
     with closing(session.pool), closing(Emulator()) as emulator:
         seconds = measure(session, emulator)
     print(f"{'one case':<45}{'median ms':>10}{'times cheaper':>15}")
@@ -97,7 +102,8 @@ def main() -> None:
         ("npu_fresh, two ranks", "two ranks: npu_fresh", "MultiProcessTestCase"),
     ):
         print(f"{label:<45}{seconds[name] * 1000:>10.1f}{seconds[baseline] / seconds[name]:>15.1f}")
-    print(f"once for each run, before the first of our cases: {seconds['start-up']:.1f} s")
+    start_up, interpreter = seconds["start-up"], seconds["interpreter"]
+    print(f"before a run's first case: {start_up:.1f} s, or {start_up / interpreter:.2f} times the interpreter")
 
 
 if __name__ == "__main__":
