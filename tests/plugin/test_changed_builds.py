@@ -32,7 +32,7 @@ def vendors(new_project):
     project = new_project()
     env = project.changed_wheel([NO_FENCE, RESET_MENDED], f"{RELEASE}+git123")
     selection = f"{FIXED} or {INHERITED} or ({BROKEN})"
-    finished = project.suites("-k", selection, "--npu-report=out", env=env | {"TORCHDYNAMO_DISABLE": "1"})
+    finished = project.suites("-k", selection, "-rfx", "--npu-report=out", env=env | {"TORCHDYNAMO_DISABLE": "1"})
     return project, finished, read_report(project.folder / "out")
 
 
