@@ -49,7 +49,8 @@ class Expecting:
             _fail(report, f"passed, but is listed as failing ({_WAIVED}): {expectation.reason}")
             return Judgement("stale")
         for defect in _defects_of(case, stack):
-            if stack.baseline and defect.name in stack.baseline.release.defects:
+            is_gone = defect.must_show([stack.chip], stack.features, stack.has_device_model)
+            if is_gone and stack.baseline and defect.name in stack.baseline.release.defects:
                 if not self._strict:
                     return Judgement("fixed", defect.name)
                 _fail(report, f"passed, but is listed as failing ({_origin_of(defect, stack)}): {_described(defect)}")
@@ -90,7 +91,7 @@ class Expecting:
 def _defects_of(case: str, stack: Stack) -> list[Defect]:
     """Return the defects, of any release, that could make this case fail on this machine."""
     defects = (each for each in known_defects().values() if each.names(case))
-    return [each for each in defects if each.can_show([stack.chip], stack.features, stack.has_device_model)]
+    return [each for each in defects if each.can_show([stack.chip], stack.features)]
 
 
 def _origin_of(defect: Defect, stack: Stack) -> str:

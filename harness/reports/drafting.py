@@ -48,7 +48,7 @@ def release_file(reports: Sequence[Report]) -> str:
 def _was_tried(defect: Defect, report: Report) -> bool:
     """A case that is skipped for a feature of the release itself counts as tried: that release has no such defect."""
     chips = [node.chip for run in report.runs for node in run.nodes]
-    if report.stack is None or not defect.can_show(chips, report.stack.features, report.had_device_model):
+    if report.stack is None or not defect.must_show(chips, report.stack.features, report.had_device_model):
         return False
     return any(
         defect.names(case.id) and case.outcome != "not run" and FEATURES_OF_THE_MACHINE.isdisjoint(case.absent)

@@ -122,7 +122,7 @@ def _has_an_excuse(case: Case, listed: ListedCase, report: Report) -> bool:
         return False
     defect = known_defects()[case.defect] if case.defect in baseline.defects else None
     chips = {node.chip for run in report.runs for node in run.nodes}
-    return bool(defect and defect.names(case.id) and defect.can_show(chips, stack.features, report.had_device_model))
+    return bool(defect and defect.names(case.id) and defect.can_show(chips, stack.features))
 
 
 def faults_of_the_views(report: Report, folder: Path) -> Iterator[str]:

@@ -20,10 +20,12 @@ def draw(tensors):
     tensors[4].uniform_()
 
 
-def capture_draws(npu):
+def capture_draws(npu, synchronized=True):
     tensors, graph = [npu.empty([SIZE]) for _ in range(5)], npu.NPUGraph()
     with npu.graph(graph):
         draw(tensors)
+    if synchronized:
+        npu.synchronize()  # Or capture-races-on-seed, which has a case of its own, would fail others by chance.
     return tensors, graph
 
 
@@ -75,12 +77,18 @@ def test_replays_follow_the_seed_as_eager_execution_does(npu_ranks, first_seed):
 def test_nothing_that_a_capture_queued_can_overwrite_a_replays_seed(npu_ranks):
     def body(npu):
         npu.manual_seed(1)
-        tensors, graph = capture_draws(npu)
-        npu.manual_seed(2)
-        replayed = after(graph.replay, tensors)
-        npu.manual_seed(2)
-        for got, expected in zip(replayed, after(lambda: draw(tensors), tensors), strict=True):
-            assert_close(got, expected, EXACT)
+        tensors, graph = capture_draws(npu, synchronized=False)
+        rounds = []
+        for action in (graph.replay, graph.replay, lambda: draw(tensors)):
+            npu.manual_seed(2)
+            rounds.append(after(action, tensors))
+            npu.synchronize()
+
+        for first, second, eager in zip(*rounds, strict=True):
+            assert_close(second, eager, EXACT)
+            # Only the first replay can meet what the capture queued.
+            with symptom_of("capture-races-on-seed"):
+                assert_close(first, eager, EXACT)
 
     (result,) = npu_ranks(body, races="report")
     with symptom_of("capture-races-on-seed", only_if=all(map(is_on_generator_state, result.race_findings))):

@@ -66,4 +66,4 @@ def test_a_build_is_tested_for_what_it_has_lost_and_for_what_it_has_gained():
     ],
 )
 def test_a_defect_is_expected_only_on_a_machine_that_can_show_it(name, machines):
-    assert [known_defects()[name].can_show(*each) for each in machines] == [True, False]
+    assert [known_defects()[name].must_show(*each) for each in machines] == [True, False]

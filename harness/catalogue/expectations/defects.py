@@ -25,19 +25,19 @@ class Defect:
     without: str | None = None
     """It shows only where this feature is absent."""
     needs_checker: bool = False
-    """It is a race that only the device model can see, so its case passes on a card."""
+    """It is a race that the device model always sees. On a card it shows by chance, so a pass there says nothing."""
     seen_on: Sequence[str] = ()
     """A defect that has no case is in no release's file. Its script has shown it on these releases."""
 
     def names(self, case: str) -> bool:
         return any(stands_for(each, case) for each in self.cases)
 
-    def can_show(self, chips: Iterable[str], features: Collection[str], has_device_model: bool) -> bool:
-        return (
-            all(is_among_chips(each, self.chips) for each in chips)
-            and self.without not in features
-            and (has_device_model or not self.needs_checker)
-        )
+    def can_show(self, chips: Iterable[str], features: Collection[str]) -> bool:
+        return all(is_among_chips(each, self.chips) for each in chips) and self.without not in features
+
+    def must_show(self, chips: Iterable[str], features: Collection[str], has_device_model: bool) -> bool:
+        """Tell whether a pass of its cases on such a machine proves that the defect is gone."""
+        return self.can_show(chips, features) and (has_device_model or not self.needs_checker)
 
     def explains(self, error: BaseException, symptom: str | None, signals: Sequence[int]) -> bool:
         """Tell whether this is how the defect is known to fail. `symptom` is the defect that the case itself saw."""
