@@ -47,6 +47,6 @@ def test_a_flag_that_does_not_fit_the_target_is_refused(project, arguments, mess
 
 @pytest.mark.long
 def test_under_the_second_queue_level_only_what_captures_is_skipped(project):
-    finished = project.suites("-m", "smoke", "--npu-target=reference", env={"TASK_QUEUE_ENABLE": "2"})
+    finished = project.suites("-m", "smoke", "-rs", "--npu-target=reference", env={"TASK_QUEUE_ENABLE": "2"})
     assert (finished.status, set(finished.outcomes.values())) == (0, {"passed", "skipped"})
     assert "no graph can be captured under TASK_QUEUE_ENABLE=2" in finished.output
