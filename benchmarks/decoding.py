@@ -1,9 +1,11 @@
 """A decode step of a small transformer, replayed from a graph with the checker on, beside the CPU's eager step."""
 
-import statistics
 import time
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
+
+from emulation import by_turns
 
 from npu_cts.harness.support.lazy import torch
 from npu_cts.harness.targets import Target
@@ -48,30 +50,31 @@ class Decoder:
         return logits
 
 
-def seconds_per_step(npu: Any) -> list[float]:
+def seconds_per_step(model: Decoder, step: Callable[[], object]) -> float:
     """Each step ends with its tokens on the host, as an engine needs them."""
+    model.position.zero_()
+    began = time.perf_counter()
+    for _ in range(STEPS):
+        step()
+        model.tokens.tolist()
+    return (time.perf_counter() - began) / STEPS
+
+
+def eager_and_replayed(npu: Any) -> dict[str, float]:
     cpu, card, graph = Decoder("cpu"), Decoder("npu"), npu.NPUGraph()
     with npu.graph(graph):
         logits = card.step()
     graph.replay()
     torch.testing.assert_close(logits.cpu(), cpu.step(), atol=1e-3, rtol=1e-3)
 
-    seconds: list[list[float]] = [[], []]
-    for _ in range(ROUNDS):
-        for model, step, its in zip((cpu, card), (cpu.step, graph.replay), seconds, strict=True):
-            model.position.zero_()
-            began = time.perf_counter()
-            for _ in range(STEPS):
-                step()
-                model.tokens.tolist()
-            its.append((time.perf_counter() - began) / STEPS)
-    return list(map(statistics.median, seconds))
+    contenders = {"cpu": lambda: seconds_per_step(cpu, cpu.step), "graph": lambda: seconds_per_step(card, graph.replay)}
+    return by_turns(contenders, ROUNDS)
 
 
 def main() -> None:
     session = Session(Target.EMULATED, "fork", MachineConfig(), None)
     with closing(session.pool):
-        cpu, graph = session.started.fresh(seconds_per_step, races="fail")[0].value
+        cpu, graph = session.started.fresh(eager_and_replayed, races="fail")[0].value.values()
     print(
         f"a decode step: CPU eager {cpu * 1e3:.2f} ms, a checked replay {graph * 1e3:.2f} ms ({graph / cpu:.2f} times)"
     )
