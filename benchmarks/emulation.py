@@ -1,5 +1,6 @@
 """What an emulated operator costs beside the CPU's, what the race checker adds, and how both grow with the tasks."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -25,13 +26,14 @@ SECONDS = 1800
 
 def seconds_per_addition(npu: Any, device: str, rows: int, in_place: bool) -> float:
     """Each addition reads the next row. With one row every task is like the last, which the server makes use of."""
-    operands, one = torch.ones(rows, 16).to(device).unbind(), torch.ones(16).to(device)
-    add, other = (torch.Tensor.add_, one - 1) if in_place else (torch.Tensor.add, one)
+    table, one = torch.empty(rows, 16, device=device), torch.ones(16).to(device)
+    add, operands = torch.Tensor.add_ if in_place else torch.Tensor.add, table.unbind()
     for count in (100, ADDITIONS[device]):
+        table.fill_(1)
         began = time.perf_counter()
         for index in range(count):
-            total = add(operands[index % rows], other)
-        assert total.cpu().tolist() == [1.0 if in_place else 2.0] * 16
+            total = add(operands[index % rows], one)
+        assert total.cpu().tolist() == [1.0 + math.ceil(count / rows) if in_place else 2.0] * 16
     return (time.perf_counter() - began) / count
 
 
