@@ -419,8 +419,9 @@ class Host:
         return self._captures[stream]
 
     def _refuse_if_capturing(self, streams: Sequence[Stream]) -> None:
-        for stream in filter(self._captures.__contains__, streams):
-            raise DeviceError(Code.STREAM_CAPTURED, f"{stream.name} is capturing")
+        for stream in streams:
+            if stream in self._captures:
+                raise DeviceError(Code.STREAM_CAPTURED, f"{stream.name} is capturing")
 
     def _points_of(self, event: Event) -> list[Point]:
         if isinstance(event.point, CapturedPoint):
