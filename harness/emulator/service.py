@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,7 +21,7 @@ from ..catalogue import known_races
 from ..support.channel import Channel
 from ..support.errors import SetupError
 from ..support.interpreter import module_command
-from . import shim
+from . import node, shim
 from .limits import check_limits
 from .shim.building import LIBRARY_FILES, build
 from .triton import toolkit
@@ -72,11 +73,12 @@ class Emulator:
         """Return `base`, changed so that a program loads the stand-in libraries, and a linker finds them."""
         for_linker = os.pathsep.join(filter(None, [str(self._cann_home / "lib64"), base.get("LIBRARY_PATH")]))
         variables = shim.environment(base, self._cann_home, address) | toolkit.variables(self._cann_home)
-        return variables | {"LIBRARY_PATH": for_linker}
+        return variables | node.variables(base, self._cann_home) | {"LIBRARY_PATH": for_linker}
 
     def serve_this_process(self, address: str) -> None:
         """Put this process, and those that it starts, on a machine. The server then lasts as long as the process."""
         os.environ.update(self.environment(os.environ, address))
+        sys.path.insert(0, str(self._cann_home / node.PYTHON_FOLDER))
         # The loader read LD_LIBRARY_PATH when the process began, but it finds a loaded library by its name.
         for name in LIBRARY_FILES:
             ctypes.CDLL(str(self._cann_home / "lib64" / name))

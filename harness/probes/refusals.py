@@ -63,6 +63,15 @@ def record_after_join() -> str:
         return _end_of(origin)
 
 
+@probe("cann.progress-event-in-capture", code(0))
+def progress_event_in_capture() -> str:
+    word = cann.new_word()
+    with _capturing() as origin:
+        cann.wait_event(origin, cann.recorded_event(side := _fork(origin, word)))
+        cann.recorded_event(side, cann.PROGRESS_EVENT)
+        return _end_of(origin)
+
+
 @probe("cann.wait-between-captures", code(Code.CAPTURE_CONFLICT))
 def wait_between_captures() -> str:
     with _capturing() as first, _capturing() as second:

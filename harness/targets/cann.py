@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-ORDINARY_EVENT, INTERPROCESS_EVENT = 0x01, 0x40
+ORDINARY_EVENT, PROGRESS_EVENT, INTERPROCESS_EVENT = 0x01, 0x02, 0x40
 GLOBAL_CAPTURE, RELAXED_CAPTURE = 0, 2
 HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
 WORD = 8

@@ -63,10 +63,9 @@ class Window:
         """Make these addresses show the bytes of those at `source`."""
         self._map(self.local(address), size, source)
 
-    def discard(self, address: int, size: int) -> None:
-        """Give the pages back to the operating system."""
-        if sys.platform == "linux":
-            _libc.madvise(self.local(address), size, mmap.MADV_REMOVE)
+    def discard(self, address: int, size: int) -> bool:
+        """Give the pages back to the operating system, and tell whether it took them. They then read as zeros."""
+        return sys.platform == "linux" and not _libc.madvise(self.local(address), size, mmap.MADV_REMOVE)
 
     def _map(self, at: int | None, size: int, address: int) -> int:
         flags = mmap.MAP_SHARED | (_MAP_FIXED if at else 0)

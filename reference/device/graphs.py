@@ -78,11 +78,12 @@ class _Slot(Task):
 
     def run(self, memory: Memory) -> None:
         self.kernel.run(memory)
+        self.touched = self.kernel.touched
 
     def _follow(self) -> None:
         kernel = self.kernel
         self.name, self.reads, self.writes = kernel.name, kernel.reads, kernel.writes
-        self.blocks = kernel.blocks
+        self.blocks, self.follows_pointers = kernel.blocks, kernel.follows_pointers
 
 
 class Graph:

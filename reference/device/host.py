@@ -30,6 +30,8 @@ class Event:
     stamp: Timestamp | None = None
     housekeeping: bool = False
     """It is an allocator's, whose queries tell the program nothing."""
+    is_awaitable: bool = True
+    """One that only marks progress or time is not, and CANN leaves its records out of a capture."""
     is_interprocess: bool = False
     """Such an event is a flag in memory, for which any card can wait."""
     waits: dict[Stream, Point] = field(default_factory=dict)
@@ -177,7 +179,8 @@ class Host:
     def record(self, event: Event, stream: Stream) -> None:
         with self.machine.lock:
             if stream in self._captures:
-                event.point, event.stamp = self._captures[stream].record(stream), None
+                if event.is_awaitable:
+                    event.point, event.stamp = self._captures[stream].record(stream), None
             else:
                 stamp = Timestamp()
                 self.launch(stream, stamp)

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import ctypes
+import mmap
 import threading
 import weakref
 import zlib
@@ -23,6 +24,7 @@ __all__ = ["Memory", "TensorView", "round_up"]
 POISON_LIMIT = 2 << 20
 """How much of each fresh allocation is filled with 0xFF, a NaN in every floating-point type."""
 _FIRST_RESERVED = BASE_ADDRESS + ADDRESS_SPACE
+_SPARSE_FROM = 16 << 20
 _KEPT_TENSORS = 4096
 _KEPT_RELEASES = 4096
 
@@ -169,8 +171,16 @@ class Memory:
         self._window_at(span.address).discard(span.address, span.size)
 
     def fill(self, span: Span, byte: int) -> None:
-        if self.check(span):
-            ctypes.memset(self._local(span.address), byte, span.size)
+        if not self.check(span):
+            return
+        start, end = span.address, span.address + span.size
+        # An engine zeroes a cache that fills most of the card, and the host need not have that much memory.
+        if byte == 0 and span.size >= _SPARSE_FROM:
+            first_page, end_of_pages = round_up(start, mmap.PAGESIZE), end - end % mmap.PAGESIZE
+            if self._window_at(start).discard(first_page, end_of_pages - first_page):
+                ctypes.memset(self._local(start), 0, first_page - start)
+                start = end_of_pages
+        ctypes.memset(self._local(span.address) + start - span.address, byte, end - start)
 
     def copy(self, target: int, source: Span) -> None:
         if self.check(source) and self.check(Span(target, source.size)):

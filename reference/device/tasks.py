@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
+from typing import Any
 
 from .checker.blocks import Block
 from .checker.clocks import Capture, Stamp, Track
@@ -14,6 +15,9 @@ from .errors import DeviceError
 from .findings import Origin
 from .memory import Memory
 from .spans import Span
+
+Footprint = tuple[Sequence[Span], Sequence[Span]]
+"""It holds what a task reads, and then what it writes."""
 
 
 @dataclass(eq=False, slots=True)
@@ -131,6 +135,9 @@ class Task:
     """The bytes of all its spans, once check() has seen them."""
     pinned: tuple[Span, ...] = ()
     """Those of its spans that check() found in host memory."""
+    follows_pointers = False
+    """Whether only a run can tell which bytes it touches. It then leaves them in `touched`."""
+    touched: Footprint = (), ()
     _checked_after_frees = -1
 
     def __init__(self, name: str, reads: Iterable[Span] = (), writes: Iterable[Span] = ()) -> None:
@@ -176,7 +183,7 @@ class Kernel(Task):
     def __init__(
         self,
         name: str,
-        work: Callable[[Memory], None],
+        work: Callable[[Memory], Any],
         reads: Iterable[Span],
         writes: Iterable[Span],
         workspace: Span | None = None,
@@ -187,6 +194,20 @@ class Kernel(Task):
 
     def run(self, memory: Memory) -> None:
         self._work(memory)
+
+
+class PointerKernel(Kernel):
+    """A kernel that works out its own addresses. Its spans are those of the tensors that must stay alive for it."""
+
+    follows_pointers = True
+
+    def __init__(
+        self, name: str, work: Callable[[Memory], Footprint], reads: Iterable[Span], writes: Iterable[Span]
+    ) -> None:
+        super().__init__(name, work, reads, writes)
+
+    def run(self, memory: Memory) -> None:
+        self.touched = self._work(memory)
 
 
 class Timestamp(Task):

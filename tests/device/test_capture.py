@@ -62,6 +62,16 @@ def test_a_spare_record_on_a_side_stream_after_its_join_is_refused(bench):
     assert code_of(host.end_capture, origin) is Code.STREAM_UNJOINED
 
 
+def test_a_capture_leaves_out_the_record_of_an_event_that_only_marks_progress(bench):
+    host, (origin, side), mark = bench.host, bench.streams("origin", "side"), Event(is_awaitable=False)
+    host.begin_capture(origin, CaptureMode.GLOBAL)
+    order(host, origin, side)
+    order(host, side, origin)
+    host.record(mark, side)
+    host.end_capture(origin)
+    assert host.query_event(mark)
+
+
 def test_what_other_streams_may_not_do_to_an_unfinished_capture(bench):
     host, (origin, side, other, outside) = bench.host, bench.streams("origin", "side", "other", "outside")
     graph = host.begin_capture(origin, CaptureMode.RELAXED)

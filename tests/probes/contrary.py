@@ -113,6 +113,7 @@ def contrary_patches():
         ],
         "cann.cross-card-wait": [negated("has_cross_card_waits")],
         "cann.interprocess-event": [instead("aclrtCreateEventExWithFlag", lambda *_, **__: InterprocessEvent(Event()))],
+        "cann.progress-event-in-capture": [instead("aclrtCreateEventExWithFlag", lambda *_, **__: Event())],
         "cann.default-stream": [around("aclrtMemsetAsync", follow_default_stream)],
         "cann.synchronous-copy": [around("aclrtMemcpy", wait_for_device)],
         "cann.pageable-copy": [ignored("aclrtMemcpyAsync")],

@@ -13,6 +13,7 @@ from . import (
     operators,
     sharing,
     streams,
+    triton,
 )
 
 __all__ = [
@@ -28,4 +29,5 @@ __all__ = [
     "operators",
     "sharing",
     "streams",
+    "triton",
 ]

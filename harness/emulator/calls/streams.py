@@ -14,6 +14,7 @@ _EXTERNAL_EVENT, _INTERPROCESS_EVENT = 0x20, 0x40
 _POOLED_STREAM = 0x03
 """The flags of torch_npu's own streams: fast launch and fast synchronisation."""
 _PROGRESS_EVENT = 0x02
+_AWAITABLE_EVENT = 0x01 | 0x04
 """The flags of the events of torch_npu's allocators, and of none that a program can ask for."""
 
 
@@ -97,7 +98,7 @@ def create_event(caller: Caller, flags: int) -> AnyEvent:
         require(flags == _INTERPROCESS_EVENT, "ACL_EVENT_IPC goes with no other flag")
         return InterprocessEvent(Event(is_interprocess=True))
     if not flags & _EXTERNAL_EVENT:
-        return Event(housekeeping=flags == _PROGRESS_EVENT)
+        return Event(housekeeping=flags == _PROGRESS_EVENT, is_awaitable=bool(flags & _AWAITABLE_EVENT))
     flag = allocate(caller, FLAG_BYTES)
     caller.memory.fill(Span(flag, FLAG_BYTES), 0)
     return _ExternalEvent(flag)

@@ -6,6 +6,7 @@ _CALLS = {
     "npu_cts_check_operator": "arguments call, out u64",
     "npu_cts_result_shape": "tensor out, out bytes, out u64",
     "npu_cts_launch_stand_in": "str call, stream stream, line line",
+    "npu_cts_launch_triton_kernel": "str triton_ir, str call, stream stream, line line",
     "npu_cts_refuse_legacy_operator": "",
     "npu_cts_launch_legacy_operator": "str operator, u64 source, u64 target, u64 size, stream stream",
 }

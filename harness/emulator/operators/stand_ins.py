@@ -5,7 +5,6 @@ A call is not computed here. It is sent to the server as a task of the current s
 """
 
 import base64
-import ctypes
 import functools
 import pickle
 from typing import Any
@@ -15,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_cts.reference.device.memory import TensorView
 
-from ..shim import LIBRARY_FILE
+from ..shim.launching import launch
 
 _KEY = torch._C.DispatchKey
 _libraries: list[torch.library.Library] = []
@@ -36,7 +35,8 @@ def _call(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
     packet, _, overload = short.partition(".")
     operator = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
     keys = keys.remove(_KEY.BackendSelect)
-    if keys.highestPriorityTypeId() != _KEY.PrivateUse1:
+    # A compiler's passes turn the Python dispatcher on, and its key comes before all others.
+    if keys.remove(_KEY.PythonDispatcher).highestPriorityTypeId() != _KEY.PrivateUse1:
         return operator.redispatch(keys, *args, **kwargs)
 
     schema = operator._schema
@@ -46,11 +46,8 @@ def _call(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
     device = tensors[0].device if tensors else torch.device("npu")
     results, fresh = _results(operator, args, kwargs, device) if schema.returns else (None, [])
     call = tree_map_only(torch.Tensor, _view, (name, args, kwargs, fresh, written))
-    # Asking for the stream's handle lets torch_npu's own queue drain, which keeps the order. The device does not wait.
     stream = torch.get_device_module("npu").current_stream(device).npu_stream
-    shim = _shim()
-    if shim.npu_cts_launch_stand_in(base64.b64encode(pickle.dumps(call)), ctypes.c_void_p(stream)):
-        raise RuntimeError(f"{name}: {shim.aclGetRecentErrMsg().decode(errors='replace')}")
+    launch(name, "npu_cts_launch_stand_in", base64.b64encode(pickle.dumps(call)), stream=stream)
     return results
 
 
@@ -84,10 +81,3 @@ def _view(tensor: torch.Tensor) -> TensorView | torch.Tensor:
     if tensor.is_cpu:
         return tensor.detach().clone()
     return TensorView(tensor.data_ptr(), tensor.dtype, tuple(tensor.shape), tensor.stride())
-
-
-@functools.cache
-def _shim() -> ctypes.CDLL:
-    shim = ctypes.CDLL(LIBRARY_FILE)
-    shim.aclGetRecentErrMsg.restype = ctypes.c_char_p
-    return shim

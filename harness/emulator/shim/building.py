@@ -16,6 +16,7 @@ from npu_cts.reference.device.config import MachineConfig
 from ...catalogue.identity import hash_of_files
 from ...support.errors import SetupError
 from ...support.folders import cache_folder
+from .. import node
 from ..signatures import SIGNATURES
 from ..triton import toolkit
 from . import LIBRARY_NAME
@@ -36,6 +37,7 @@ _CANN_LIBRARIES = (
     "msprofiler",
     "mspti",
     "ascend_hal",
+    "atb",
     LIBRARY_NAME,
 )
 LIBRARY_FILES = tuple(f"lib{name}.so" for name in (_MAIN_LIBRARY, *_CANN_LIBRARIES))
@@ -72,9 +74,8 @@ def find_compiler() -> list[str]:
 def build(config: MachineConfig) -> Path:
     """Return the folder that stands in for a CANN installation. It is built unless the cache has it intact."""
     compiler, text = find_compiler(), source(config) + _checker_source()
-    key = hashlib.sha256(
-        repr((compiler, os.uname().machine, _CANN_LIBRARIES, text, toolkit.files())).encode()
-    ).hexdigest()
+    files = toolkit.files() | node.files()
+    key = hashlib.sha256(repr((compiler, os.uname().machine, _CANN_LIBRARIES, text, files)).encode()).hexdigest()
     cache = cache_folder()
     home = cache / f"cann-{key[:16]}"
     if _is_intact(home):
@@ -86,7 +87,7 @@ def build(config: MachineConfig) -> Path:
             if not _is_intact(home):
                 draft = Path(scratch) / "cann"
                 _compile(compiler, text, draft)
-                toolkit.add_to(draft)
+                _write(files, draft)
                 (draft / _CHECKSUM_FILE).write_text(_checksum_of(draft))
                 if os.path.lexists(home):
                     home.rename(Path(scratch) / "damaged")
@@ -95,6 +96,14 @@ def build(config: MachineConfig) -> Path:
         cause = error.strerror or error
         raise SetupError(f"cannot build the emulator in {cache} ({cause}): {_CHOOSE_ANOTHER_CACHE}") from error
     return home
+
+
+def _write(files: dict[str, str], home: Path) -> None:
+    for name, text in files.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text(text, "utf-8")
+        if text.startswith("#!"):
+            (home / name).chmod(0o755)
 
 
 def _checker_source() -> str:
@@ -111,7 +120,7 @@ def _checker_source() -> str:
 
 
 def _checksum_of(home: Path) -> str:
-    return hash_of_files(home, lambda path: path.name != _CHECKSUM_FILE)
+    return hash_of_files(home, lambda path: path.name != _CHECKSUM_FILE and path.parent.name != "__pycache__")
 
 
 def _is_intact(home: Path) -> bool:

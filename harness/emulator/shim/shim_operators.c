@@ -297,13 +297,17 @@ int aclprofStart(void) {
 /* torch's own profiler starts through this, and torch_npu's through the other. */
 extern __typeof__(aclprofStart) msptiSubscribe __attribute__((alias("aclprofStart")));
 
-/* ---- Stand-ins for torch.library operators, which Python must register ---- */
+/* ---- Stand-ins for torch.library operators and for Triton's compiler, which Python must put in ---- */
 
 __attribute__((weak)) int PyRun_SimpleStringFlags(const char *code, void *flags);
 
-__attribute__((unused)) static void run_python(const char *code) {
+static void run_python(const char *code) {
     if (!is_python_thread()) return;
     int state = PyGILState_Ensure();
     PyRun_SimpleStringFlags(code, NULL);
     PyGILState_Release(state);
+}
+
+void npu_cts_interpret_triton_kernels(void) {
+    run_python("__import__('importlib').import_module('npu_cts.harness.emulator.triton.compiler').install()");
 }

@@ -5,7 +5,7 @@
  * entry that it queues. So we note the line there, and the queue's thread takes the notes in order.
  */
 
-enum task { NO_TASK, COPY, COLLECTIVE, OPERATOR, RECORD, WAIT, TASK_KINDS };
+enum task { NO_TASK, COPY, COLLECTIVE, OPERATOR, ATB_OPERATION, RECORD, WAIT, TASK_KINDS };
 static const enum task TASK_OF_CALL[] = {TASKS_OF_CALLS}; /* building.py defines that list. */
 enum { NOTES = 8192, PATIENCE_SECONDS = 1, MISSES_UNTIL_GIVING_UP = 3 };
 
@@ -38,12 +38,19 @@ static bool is_event(enum task task) { return task == RECORD || task == WAIT; }
 /* An event touches no block, so it need not move the checker on through the allocator's doings. */
 static uint64_t new_moment(enum task task) { return is_event(task) ? 0 : ++last_moment; }
 
+/* These are torch_npu's names for the ATB operations that are emulated. */
+static const char *const ATB_RECORDS[] = {
+    "GroupTopkOperation", "LinearOperation", "PagedAttentionOperation", "ReshapeCacheOperation", "RopeOperation",
+    "SelfAttentionOperation", NULL};
+
 static enum task task_of_record(const void *record) {
     const char *name = name_of_record(record);
     if (name[0] == 'a' && name[1] == 't') return NO_TASK; /* Nearly all are aten's. */
     if (strncmp(name, "aclnn", 5) == 0) return operators_are_prepared_in_queue || shares_memory ? OPERATOR : NO_TASK;
     if (strncmp(name, "acl_memcpy_", 11) == 0) return COPY;
     if (strncmp(name, "Hccl", 4) == 0) return COLLECTIVE;
+    for (const char *const *each = ATB_RECORDS; *each; each++)
+        if (strcmp(name, *each) == 0) return ATB_OPERATION;
     /* Nobody waits for these to be taken, so with several queues their order would be lost. */
     if (queue_threads > 1) return NO_TASK;
     return strcmp(name, "record_event") == 0 ? RECORD : strcmp(name, "wait_event") == 0 ? WAIT : NO_TASK;
@@ -147,6 +154,15 @@ static void put_line_of_task(struct buffer *buffer) {
     if (task != NO_TASK && !is_reset) take_note(task);
     if (task != NO_TASK && last_taken.size && !(is_event(task) && queue_threads > 1))
         put(buffer, last_taken.bytes, last_taken.size);
+    else put_blob(buffer, NULL, ABSENT);
+}
+
+/* torch_npu runs an ATB operation through its queue whatever its level, and directly only if it has none. */
+static void put_line_of_atb_task(struct buffer *buffer) {
+    if (thread_connection() < 0 || !machine_is_checked) return put_blob(buffer, NULL, ABSENT);
+    if (!is_queue_thread()) return put_place(buffer, new_moment(ATB_OPERATION), true);
+    take_note(ATB_OPERATION);
+    if (last_taken.size) put(buffer, last_taken.bytes, last_taken.size);
     else put_blob(buffer, NULL, ABSENT);
 }
 

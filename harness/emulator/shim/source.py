@@ -21,7 +21,7 @@ from ..parameters import (
 )
 from ..signatures import SIGNATURES, VALUE_WAIT_CALLS
 
-_C_FILES = ("shim.c", "shim_lines.c", "shim_callbacks.c", "shim_operators.c")
+_C_FILES = ("shim.c", "shim_lines.c", "shim_callbacks.c", "shim_operators.c", "shim_atb.c")
 _STAND_INS_MODULE = "npu_cts.harness.emulator.operators.stand_ins"
 _LETTERS = {
     "str": "s",

@@ -1,1 +1,1 @@
-"""What Triton needs in order to be imported under emulation. No Triton kernel can be compiled or run."""
+"""Triton under emulation. Its own front end makes Triton IR of a kernel, and the server interprets that as a task."""

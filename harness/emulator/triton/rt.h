@@ -1,8 +1,8 @@
 /* The part of CANN's low-level runtime that triton-ascend compiles its helper module against.
  *
  * The module asks for the chip and its cores when Triton's driver starts. Those two questions go to the emulator, and
- * the calls that would load or feed a kernel fail with their names. All is inline, so that there is no library which
- * torch_npu could find and take for the real one. */
+ * the calls that would load or feed a card's binary fail with their names. All is inline, so that there is no library
+ * which torch_npu could find and take for the real one. */
 #pragma once
 #include <dlfcn.h>
 #include <stdint.h>
@@ -29,6 +29,8 @@ enum { RT_ERROR_NONE, RT_MEMORY_HBM, RT_MEMORY_HOST, RT_DEV_BINARY_MAGIC_ELF, RT
 #define NPU_CTS_CALL(type, name) ((type)dlsym(dlopen("libascendcl.so", RTLD_NOW), name))
 
 static inline rtError_t rtGetSocVersion(char *name, uint32_t capacity) {
+    /* Triton asks this before it compiles its first kernel. */
+    NPU_CTS_CALL(void (*)(void), "npu_cts_interpret_triton_kernels")();
     const char *chip = NPU_CTS_CALL(const char *(*)(void), "aclrtGetSocName")();
     if (!chip) return NPU_CTS_NOT_MODELLED;
     snprintf(name, capacity, "%s", chip);
@@ -42,10 +44,10 @@ static inline rtError_t rtGetAiCoreCount(uint32_t *count) {
     return status;
 }
 
-#define NPU_CTS_REFUSED(name)                                                                         \
-    static inline rtError_t name(...) {                                                               \
-        fprintf(stderr, "npu-cts emulator: " #name " is not emulated, so no Triton kernel can run\n"); \
-        return NPU_CTS_NOT_MODELLED;                                                                  \
+#define NPU_CTS_REFUSED(name)                                             \
+    static inline rtError_t name(...) {                                   \
+        fprintf(stderr, "npu-cts emulator: " #name " is not emulated\n"); \
+        return NPU_CTS_NOT_MODELLED;                                      \
     }
 NPU_CTS_REFUSED(rtDevBinaryRegister)
 NPU_CTS_REFUSED(rtDeviceSetLimit)

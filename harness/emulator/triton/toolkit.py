@@ -24,16 +24,11 @@ def files() -> dict[str, str]:
     }
 
 
-def add_to(home: Path) -> None:
-    for name, text in files().items():
-        (home / name).parent.mkdir(parents=True, exist_ok=True)
-        (home / name).write_text(text, "utf-8")
-    (home / _COMPILER).chmod(0o755)
-
-
 def variables(home: Path) -> dict[str, str]:
     return {
         "TRITON_NPU_COMPILER_PATH": str((home / _COMPILER).parent),
+        # Without it Triton asks for the chip, which is when the shim puts the interpreter in.
+        "TRITON_ASCEND_ARCH": "",
         # Triton finds its helper module by the source alone. One built here must never be used with a real CANN.
         "TRITON_CACHE_DIR": str(cache_folder() / f"triton-{home.name}"),
     }

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..findings import Finding, Origin
 from ..memory import Memory
 from ..spans import Span
-from ..tasks import Issue, Kernel, Point, Stream, Task, ValueWait, ValueWrite, WaitFor
+from ..tasks import Footprint, Issue, Kernel, Point, Stream, Task, ValueWait, ValueWrite, WaitFor
 from .clocks import HostTrack, Stamp, Track
 from .history import Access, History, Operation
 from .lifetimes import Lifetimes
@@ -123,13 +123,17 @@ class Checker:
 
     def run(self, company: Sequence[Stream], work: Callable[[Memory], None]) -> None:
         """Do the work of the tasks at the head of these streams. Only a collective has more than one."""
-        stamps = list(map(self._begin, company))
-        if (task := company[0].queue[0]).pinned:
+        task = company[0].queue[0]
+        runs_first = task.follows_pointers and not task.pinned
+        if runs_first:
+            work(self._memory)
+        stamps = [self._begin(each, task.touched if runs_first else None) for each in company]
+        if task.pinned:
             pinned = self._hosts[company[0].track.host].pinned
             intact = pinned.intact_under([span for span in task.pinned if span in task.writes])
             work(self._memory)
             pinned.renew(intact)
-        else:
+        elif not runs_first:
             work(self._memory)
         for stream in company:
             stream.issues.popleft()
@@ -149,7 +153,7 @@ class Checker:
             host.failed_at = min(host.failed_at, next(self._issues))
             host.pinned.clear()
 
-    def _begin(self, stream: Stream) -> Stamp:
+    def _begin(self, stream: Stream, touched: Footprint | None) -> Stamp:
         task, issue, track = stream.queue[0], stream.issues[0], stream.track
         host = self._hosts[track.host]
 
@@ -165,7 +169,9 @@ class Checker:
         blocks = issue.blocks or task.blocks
         operation = Operation(task.name, issue.origin, issue.number, stamp, task.captured_at, blocks, task.capture)
         freed = host.lifetimes.freed_blocks(operation, task) if task.blocks else ()
-        reads, writes = (task.reads, task.writes) if is_plain else self._footprint(task)
+        reads, writes = touched or (task.reads, task.writes)
+        if not is_plain:
+            reads, writes = self._footprint(task, reads, writes)
         if freed:
             # That is the bug, and races with the block's next tensors would only repeat it.
             reads, writes = ([s for s in its if not any(e.block.holds(s) for e in freed)] for its in (reads, writes))
@@ -188,16 +194,16 @@ class Checker:
             return sorted((each.operation.stamp for each in writes), key=lambda each: each.tick)[-1:]
         return ()
 
-    def _footprint(self, task: Task) -> tuple[Sequence[Span], Sequence[Span]]:
+    def _footprint(self, task: Task, reads: Sequence[Span], writes: Sequence[Span]) -> Footprint:
         """Return what the task reads and what it writes, as far as races are concerned."""
         if isinstance(task, ValueWait):
             return (), ()
         if isinstance(task, ValueWrite) and not task.changes(self._memory):
             # It releases nothing: a wait could as well have gone on after the write that set this value.
-            return task.writes, ()
+            return writes, ()
         if task.group is None:
-            return task.reads, task.writes
-        return ((), (task.group,)) if task.patches_group else ((*task.reads, task.group), task.writes)
+            return reads, writes
+        return ((), (task.group,)) if task.patches_group else ((*reads, task.group), writes)
 
     def _touch_from_host(self, host: HostState, task: Task, origin: Origin | None, glimpsed: Stamp) -> None:
         track = host.track

@@ -13,8 +13,11 @@ LIBRARY_PATHS = (
     "-packages/torch",
     "torch_npu/npu/",
     "-packages/numpy/",
+    "-packages/triton/",
     "-packages/typing_extensions.py",
     "/contextlib.py",
+    "/npu_cts/harness/emulator/",
+    "/site-packages/acl.py",
     "/npu_cts/harness/targets/adapters/",
     "<eval_with_key>",
 )

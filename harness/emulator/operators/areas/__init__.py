@@ -2,6 +2,7 @@
 
 from . import (
     activations,
+    atb,
     attention,
     batch_statistics,
     caches,
@@ -28,6 +29,7 @@ from . import (
 
 __all__ = [
     "activations",
+    "atb",
     "attention",
     "batch_statistics",
     "caches",

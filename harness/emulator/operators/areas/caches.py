@@ -41,7 +41,7 @@ def _by_token(cache: Tensor, mode: str | None) -> Tensor:
     return cache.transpose(1, 2) if mode == "PA_NZ" else cache
 
 
-def _write(cache: Tensor, slots: Tensor, tokens: Tensor) -> None:
+def write_slots(cache: Tensor, slots: Tensor, tokens: Tensor) -> None:
     """A negative slot stands for padding."""
     slots = slots.flatten().long()
     tokens, slots = tokens.reshape(len(slots), *cache.shape[2:])[slots >= 0], slots[slots >= 0]
@@ -64,8 +64,8 @@ def _scatter_rules(given: SimpleNamespace) -> None:
     rules=_scatter_rules,
 )
 def scatter_pages(key: Tensor, key_cache: Tensor, slots: Tensor, value: Tensor, value_cache: Tensor, mode: str) -> None:
-    _write(_by_token(key_cache, mode), slots, key)
-    _write(_by_token(value_cache, mode), slots, value)
+    write_slots(_by_token(key_cache, mode), slots, key)
+    write_slots(_by_token(value_cache, mode), slots, value)
 
 
 @operator(
@@ -123,10 +123,10 @@ def cache_latents(
     for cache, tokens in zip((rope_cache, latent_cache), results, strict=True):
         if mode == "Norm":
             for batch, its_slots in enumerate(slots):
-                _write(cache[batch], its_slots, tokens[batch])
+                write_slots(cache[batch], its_slots, tokens[batch])
         elif mode == "PA_NZ":
             pieces = cache.view(len(cache), -1, cache.shape[1], _NZ_ROW_BYTES // cache.itemsize)
-            _write(_by_token(pieces, mode), slots, tokens)
+            write_slots(_by_token(pieces, mode), slots, tokens)
         else:
-            _write(cache, slots, tokens)
+            write_slots(cache, slots, tokens)
     return results if gives_results and mode != "Norm" else (torch.tensor(torch.nan),) * 2

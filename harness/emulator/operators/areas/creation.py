@@ -4,7 +4,8 @@ from typing import Any
 
 from .common import Ints, Tensor, declare, operator, shapes, torch
 
-declare("aclnnInplaceZero", "tensor self", "zeros_like")
+_LARGE = 1 << 20
+
 declare("aclnnInplaceOne", "tensor self", "ones_like")
 declare("aclnnInplaceFillScalar", "tensor self, scalar value", "fill")
 declare("aclnnInplaceFillTensor", "tensor self, tensor value", "fill")
@@ -45,6 +46,17 @@ def fill_diagonal(self: Tensor, value: float, wrap: bool) -> Tensor:
 def one_hot(self: Tensor, classes: int, on: Tensor, off: Tensor, axis: int) -> Tensor:
     """An index that is out of range gives a row of `off`, where the CPU would raise."""
     return torch.where(self[..., None] == torch.arange(classes), on, off).movedim(-1, axis)
+
+
+@operator("aclnnInplaceZero", "tensor self", builds_kernel=True)
+def zero(self: Any) -> Any:
+    """A large tensor is cleared with no temporary, which for an engine's cache might not fit in the host's memory."""
+    from npu_cts.reference.device.kernels import kernels
+    from npu_cts.reference.device.tasks import Kernel
+
+    if self.span.size >= _LARGE and torch.empty_strided(self.shape, self.strides, device="meta").is_contiguous():
+        return Kernel("aclnnInplaceZero", lambda memory: memory.fill(self.span, 0), [self.span], [self.span])
+    return kernels.operator("aclnnInplaceZero", torch.zeros_like, [self], {}, [self])
 
 
 @operator("aclnnSleep", "ints cycles", builds_kernel=True)
