@@ -4,8 +4,10 @@ VENV ?= .venv
 JOBS ?= $(shell $(PYTHON) -c "import os; print(min(len(os.sched_getaffinity(0)), 8))")
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+VLLM_VENV ?= .venv-vllm
+VLLM_READY := $(VLLM_VENV)/.ready
 
-.PHONY: conformance test test-long lint docs setup benchmark
+.PHONY: conformance test test-long lint docs setup benchmark vllm vllm-setup
 
 # The tests start Python many times, and each would compile the project and pytest's plugins again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,11 +18,16 @@ conformance: $(READY)
 
 # tests/reports/test_shards.py runs the whole suite on the reference. On torch_npu that is `make conformance`.
 test: lint
-	$(BIN)/pytest tests -m "not long and not deferring_wheel" -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest tests --ignore tests/vllm -m "not long and not deferring_wheel" -n 2 --dist loadfile $(ARGS)
 	$(BIN)/pytest -m "npu and smoke" --npu-strict
 
-test-long: $(READY)
-	$(BIN)/pytest tests -m "long and not deferring_wheel" -n 2 --dist loadfile $(ARGS)
+test-long: $(READY) $(VLLM_READY)
+	$(BIN)/pytest tests --ignore tests/vllm -m "long and not deferring_wheel" -n 2 --dist loadfile $(ARGS)
+	$(VLLM_VENV)/bin/pytest tests/vllm -m long
+
+# One model under the checker. For every mode: make vllm ARGS="-m long"
+vllm: $(VLLM_READY)
+	$(VLLM_VENV)/bin/pytest tests/vllm -m "not long" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -43,4 +50,10 @@ setup: $(READY)
 
 $(READY): pyproject.toml tools/setup_venv.py
 	$(PYTHON) tools/setup_venv.py $(VENV)
+	touch $@
+
+vllm-setup: $(VLLM_READY)
+
+$(VLLM_READY): tools/setup_vllm.py $(wildcard examples/vllm-ascend/*.toml examples/vllm-ascend/*/*.py)
+	$(PYTHON) tools/setup_vllm.py $(VLLM_VENV)
 	touch $@
