@@ -11,22 +11,37 @@ from .releases import known_releases
 
 FEATURES = {
     "ascendc-backend": "the ascendc backend of torch.compile",
+    "atb": "the ATB library, from CANN's NNAL package",
+    "c-compiler": "a C compiler, to build a pluggable allocator",
     "coll-stream-id": "get_coll_stream_id",
     "cross-card-wait": "waits between cards in its CANN (9.2 has them)",
     "default-device": "a default device in its CANN (8.3 has one)",
     "deferred-update": "the deferred update",
     "expandable-pinned": "expandable pinned memory (it needs CANN 8.5 and driver 25.5)",
+    "external-streams": "ExternalStream",
     "fused-attention": "fused attention on its chip",
+    "graph-handlers": "handlers for updatable operators",
+    "graph-tensor-dumps": "print_npugraph_tensor and save_npugraph_tensor",
     "graph-tree": "a graph tree that can record here (it needs triton-ascend)",
+    "npugraph-ex": "the npugraph_ex backend of torch.compile",
     "pinned-background-threads": "pinned_use_background_threads",
+    "super-kernel-options": "the options of super_kernel_optimize",
     "tree-logs": "the graph tree's log lines",
     "update-plan": "update plans in the graph tree",
     "value-wait": "value waits in its CANN",
+    "whole-api": "the parts of torch.npu that lie outside the specified core",
 }
 """What stacks differ in, and how the summary names each."""
-FEATURES_OF_NO_PROFILE = frozenset({"cross-card-wait", "fused-attention"})
+FEATURES_BEYOND_THE_REFERENCE = frozenset(
+    """atb c-compiler external-streams graph-handlers graph-tensor-dumps npugraph-ex super-kernel-options
+    whole-api""".split()
+)
+"""Their cases call torch_npu itself, and not through a Runtime."""
+FEATURES_OF_NO_PROFILE = FEATURES_BEYOND_THE_REFERENCE | {"cross-card-wait", "fused-attention"}
 """No profile requires these, so that a stack which has met one keeps meeting it."""
-FEATURES_OF_THE_MACHINE = FEATURES_OF_NO_PROFILE | {"default-device", "expandable-pinned", "graph-tree", "value-wait"}
+FEATURES_OF_THE_MACHINE = frozenset(
+    "atb c-compiler cross-card-wait default-device expandable-pinned fused-attention graph-tree value-wait".split()
+)
 """These depend on what is installed beside torch_npu."""
 
 PROFILES = {"base": frozenset[str](), "full": frozenset(FEATURES) - FEATURES_OF_NO_PROFILE}

@@ -12,6 +12,7 @@ from .emulate import emulate
 from .faults import faults
 from .matrix.command import matrix
 from .model import model
+from .mutants.command import mutants
 from .operators import operators
 from .reports import compare, merge, verify
 from .requirements import requirements
@@ -43,6 +44,7 @@ class _Commands(click.Group):
         alloc_conf,
         requirements,
         faults,
+        mutants,
         matrix,
         merge,
         verify,

@@ -30,6 +30,10 @@ class FaultInjector:
         """Put the fault into the workers, or raise SetupError if it cannot be applied."""
         self._run.session.seed(fault)
 
+    def import_again(self) -> None:
+        """Make later workers from a new import of the target."""
+        self._run.session.pool.close()
+
     def failure_of(self, case: pytest.Item) -> str | None:
         """Run the case, and return the first line of its message if it fails."""
         for report in run_unlogged(case):

@@ -97,7 +97,7 @@ class Pool:
         self._mode = mode
         self._dialect = dialect
         self._emulator: Emulator | None = None
-        self._import_address = ""
+        self._import_addresses: dict[str, str] = {}
         self._fork_servers = ForkServers(target, mode)
         self._idle: list[PooledGroup] = []
         self._group_numbers = itertools.count()
@@ -179,7 +179,7 @@ class Pool:
             if emulator:
                 address = late[ADDRESS_VARIABLE] = emulator.open_machine(needs.machine)
                 resources.callback(emulator.close_machine, address)
-                environment = emulator.environment(environment, self._import_address)
+                environment = emulator.environment(environment, self._import_address(emulator, needs.machine))
             fork_server = self._fork_servers.started_with(environment)
 
             workers: list[WorkerProcess] = []
@@ -219,6 +219,11 @@ class Pool:
         if self._target is Target.EMULATED and not (self._emulator and self._emulator.running):
             self.close()
             self._emulator = Emulator(machine)
-            # Importing torch_npu asks CANN for its version.
-            self._import_address = self._emulator.open_machine(machine)
+            self._import_addresses.clear()
         return self._emulator
+
+    def _import_address(self, emulator: Emulator, machine: MachineConfig) -> str:
+        """Importing torch_npu asks CANN for its version, and keeps the answer."""
+        if machine.cann not in self._import_addresses:
+            self._import_addresses[machine.cann] = emulator.open_machine(machine)
+        return self._import_addresses[machine.cann]

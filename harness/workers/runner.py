@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 
 from npu_cts.reference.device.config import NAMED_SCHEDULES, MachineConfig
+from npu_cts.reference.device.stacks import parse_cann, series_of
 
 from ..support.errors import OuterTimeout, SetupError
 from ..targets.inventory import variables_that_change_the_test
@@ -150,8 +151,12 @@ class Runner:
         schedule: str | int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         races: str | None = None,
+        cann: str | None = None,
     ) -> _Checkout:
-        """Rank r runs on device r. In `env`, None unsets a variable. `logs` turns the graph log on."""
+        """Rank r runs on device r. In `env`, None unsets a variable. `logs` turns the graph log on.
+
+        A device model gets the `schedule` and at least the version of `cann`. Cards keep their own.
+        """
         __tracebackhide__ = True
         cards = ranks if cards is None else cards
         _check_options(ranks, cards, env or {}, schedule, timeout)
@@ -167,6 +172,9 @@ class Runner:
             machine = replace(
                 machine, checked=policy.looks, schedule=machine.schedule if schedule is None else schedule
             )
+            # The stand-in libraries are built once, and those of the oldest CANN lack calls that later ones have.
+            if cann is not None and machine.platform.exports_value_waits:
+                machine = replace(machine, cann=max(machine.cann, parse_cann(cann), key=series_of))
         if self._pool.fault is not None:
             machine = replace(machine, **_PATIENCE_WITH_FAULT)  # type: ignore[arg-type]
             timeout = min(timeout, _TIMEOUT_WITH_FAULT)

@@ -44,7 +44,7 @@ class Stream:
     Building one from an id draws nothing. That is how a program gets hold of a stream of which it knows only the
     id, such as that of a process group.
 
-    Requirement: stream.from-id
+    Requirements: stream.from-id, stream.equality
     """
 
     registry: StreamRegistry = field(repr=False)

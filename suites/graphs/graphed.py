@@ -27,3 +27,29 @@ class Graphed:
 def data(step):
     """Integers, on which every device computes exactly."""
     return torch.arange(8, dtype=torch.int32) + 10 * step
+
+
+def dynamo_settings(**settings):
+    from torch._dynamo import config
+
+    return config.patch(settings)
+
+
+def inductor_settings(settings):
+    from torch._inductor import config
+
+    return config.patch(settings)
+
+
+def for_inductor(npu, function, static_inputs=(), **options):
+    """Give the function to the hook through which inductor asks torch_npu for graphs. It takes a list of inputs."""
+    from torch_npu.utils._graph_tree import npugraphify
+
+    def model(inputs):
+        arguments = list(inputs)
+        inputs.clear()
+        return function(*arguments)
+
+    npu.graphify(model, outputs=1)  # This chooses the inductor backend that the first recording loads.
+    defaults = {"device_index": 0, "stack_traces": [None], "is_backward": False, "is_inference": True}
+    return npugraphify(model, static_inputs, **defaults | options)

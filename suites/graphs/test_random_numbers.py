@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from npu_cts.fixtures import EXACT, assert_close, assert_differs
+from npu_cts.fixtures import EXACT, assert_close, assert_differs, torch
 from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.harness.catalogue.known_races import is_on_generator_state
 
@@ -112,3 +112,23 @@ def test_a_capture_refuses_a_new_seed_and_a_replay(npu_ranks):
         assert_differs(after(graph.replay, tensors)[0], after(graph.replay, tensors)[0])
 
     npu_ranks(body)
+
+
+@pytest.mark.npu_needs("whole-api")
+@pytest.mark.npu_requirement("graph.generator-state")
+def test_a_capture_can_set_the_generator_back_as_checkpointing_does(npu_fresh):
+    def body(npu):
+        graph, x = npu.NPUGraph(), npu.empty([64])
+        npu.manual_seed(1)
+        x.uniform_()
+        with npu.graph(graph):
+            state = torch.npu.get_rng_state()
+            first = torch.rand_like(x)
+            torch.npu.set_rng_state(state)
+            again, other = torch.rand_like(x), torch.rand_like(x)
+        npu.synchronize()  # This is the workaround for capture-races-on-seed.
+        graph.replay()
+        assert first.cpu().equal(again.cpu()), "the second draw did not repeat the first"
+        assert not first.cpu().equal(other.cpu())
+
+    npu_fresh(body)

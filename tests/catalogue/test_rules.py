@@ -54,7 +54,8 @@ def test_every_id_that_a_rule_names_is_a_requirement(places):
 
 
 def test_every_requirement_has_a_place(places):
-    assert [name for name, each in catalogue().items() if name not in places and each.level != "assumption"] == []
+    specified = {name for name, each in catalogue().items() if each.in_the_reference and each.level != "assumption"}
+    assert specified == places.keys()
 
 
 def test_rules_are_found_at_any_depth_with_no_import(places_in):
@@ -127,6 +128,7 @@ def test_the_json_has_every_place_beside_the_other_keys(command):
             "text": catalogue()["allocator.split-limit"].text,
             "source": "csrc/core/npu/NPUCachingAllocator.cpp",
             "level": "must",
+            "in_the_reference": True,
             "supports": [],
             "cases": ["test_A19"],
             "reference": [

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from npu_cts.harness.catalogue.stack import FEATURES
+from npu_cts.harness.catalogue.stack import FEATURES, FEATURES_BEYOND_THE_REFERENCE
 from npu_cts.harness.plugin.listing import listed_cases
 from npu_cts.harness.reports.files import read_report
 from npu_cts.harness.targets.features import GUARDED_FEATURES, AbsentFeature, absent_key_behind, guarded
@@ -24,8 +24,9 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call_is_stopped_exactly_where_a_feature_that_it_needs_is_absent(name):
     call, needs = CALLS[name]
-    for count in range(len(FEATURES) + 1):
-        for absent in map(frozenset, itertools.combinations(FEATURES, count)):
+    features = FEATURES.keys() - FEATURES_BEYOND_THE_REFERENCE
+    for count in range(len(features) + 1):
+        for absent in map(frozenset, itertools.combinations(features, count)):
             try:
                 call(guarded(ANY_RUNTIME, absent))
             except AbsentFeature as lack:

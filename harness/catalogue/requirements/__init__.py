@@ -24,6 +24,8 @@ class Requirement:
 
     An assumption is about CANN, and is required of no one: it is what the device model takes to be true.
     """
+    in_the_reference: bool = True
+    """If not, the reference does not specify it, and its cases need a feature that the reference lacks."""
     supports: Sequence[str] = ()
     """For an assumption, these are the requirements whose cases rest on it."""
 

@@ -18,6 +18,7 @@ from ...catalogue.faults import Fault
 from ...catalogue.stack import Stack
 from ...emulator.triton import stand_in
 from .. import Target, builds
+from ..instrumenting import instrument_if_asked
 from ..runtime import Model, Runtime
 
 
@@ -55,8 +56,10 @@ class Backend(Protocol):
 
 
 def module_for(target: Target) -> Any:
-    if target is Target.EMULATED and not has_triton_ascend():
-        _stand_in_for_triton_ascend()
+    if target is Target.EMULATED:
+        instrument_if_asked()
+        if not has_triton_ascend():
+            _stand_in_for_triton_ascend()
     return importlib.import_module(".reference" if target is Target.REFERENCE else ".torch_npu", __name__)
 
 

@@ -21,7 +21,7 @@ from npu_cts.reference.runtime.graphs import capture, inductor, npugraphs
 from npu_cts.reference.runtime.graphs.tree import Forest
 from npu_cts.reference.runtime.process_groups import ProcessGroup
 
-from ...catalogue.stack import FEATURES, Stack
+from ...catalogue.stack import FEATURES, FEATURES_BEYOND_THE_REFERENCE, Stack
 from ...support.cards import VISIBLE_VARIABLE, visible_cards
 from ..runtime import Model, Runtime
 from . import Placement, carrying
@@ -133,6 +133,15 @@ class ReferenceRuntime:
     def memory_stats(self, device: int | None = None) -> Mapping[str, int]:
         return self._core.allocator(device).statistics()
 
+    def reset_peak_memory_stats(self, device: int | None = None) -> None:
+        self._core.allocator(device).reset_peaks()
+
+    def reset_accumulated_memory_stats(self, device: int | None = None) -> None:
+        self._core.allocator(device).reset_totals()
+
+    def is_current_stream_capturing(self) -> bool:
+        return capture.is_current_stream_capturing(self._core)
+
     def host_memory_stats(self) -> Mapping[str, int]:
         return self._core.pinned_allocator().statistics()
 
@@ -224,7 +233,7 @@ class Backend:
 
     def probe(self) -> Stack:
         cards, keys = self._runtimes[0].device_count(), frozenset(keys_of(self._dialect))
-        platform, features = self._machine.config.platform, frozenset(FEATURES)
+        platform, features = self._machine.config.platform, frozenset(FEATURES) - FEATURES_BEYOND_THE_REFERENCE
         if not platform.has_cross_card_waits:
             features -= {"cross-card-wait"}
         beneath = platform.soc_name, platform.padding, platform.cann, platform.driver

@@ -21,6 +21,7 @@ from npu_cts.reference.runtime.alloc_conf import Dialect, keys_of
 
 from ...catalogue.stack import Stack
 from ...emulator.shim import MARKER_SYMBOL
+from ...emulator.shim.building import find_compiler
 from ...emulator.signatures import VALUE_WAIT_CALLS
 from ...emulator.triton import stand_in
 from ...support.errors import SetupError
@@ -33,7 +34,8 @@ _COMPILER = "ascendc"
 _FROM_TORCH_NPU = """
     device_count current_device set_device synchronize Stream Event ExternalEvent current_stream default_stream
     set_stream stream memory_stats host_memory_stats empty_cache host_empty_cache NPUGraph graph graph_pool_handle
-    SyncLaunchStream manual_seed mem_get_info memory_snapshot
+    SyncLaunchStream manual_seed mem_get_info memory_snapshot is_current_stream_capturing reset_peak_memory_stats
+    reset_accumulated_memory_stats
 """.split()
 
 
@@ -87,6 +89,12 @@ def _prepare_for_the_tree() -> None:
     # The first recording loads an inductor backend. After the default one, compile() cannot switch.
     if has_ascendc():
         os.environ.setdefault("TORCHINDUCTOR_NPU_BACKEND", _COMPILER)
+
+
+def _has_a_c_compiler() -> bool:
+    with contextlib.suppress(SetupError):
+        return bool(find_compiler())
+    return False
 
 
 def _store_of(placement: Placement) -> Any:
@@ -319,6 +327,14 @@ class Backend:
             "expandable-pinned": _has_expandable_pinned_memory(platform),
             "cross-card-wait": platform.has_cross_card_waits,
             "fused-attention": not platform.is_first_generation,
+            "atb": hasattr(torch.ops.atb, "_npu_paged_attention_get_workspace"),
+            "c-compiler": _has_a_c_compiler(),
+            "external-streams": hasattr(torch_npu.npu, "ExternalStream"),
+            "graph-handlers": hasattr(torch_npu.npu, "register_npu_graph_handler"),
+            "graph-tensor-dumps": hasattr(torch.ops.npu, "save_npugraph_tensor"),
+            "npugraph-ex": (package / "dynamo/npugraph_ex").is_dir(),
+            "super-kernel-options": hasattr(torch_npu.npu.NPUGraph, "super_kernel_optimize"),
+            "whole-api": True,
         }
         # Recording imports an inductor backend, and of those only ascendc does without Triton.
         present["graph-tree"] = present["ascendc-backend"] or has_triton_ascend() or stand_in.is_installed()

@@ -68,6 +68,14 @@ class DeviceAllocator:
         with self._lock:
             return {**self._statistics.values, "max_split_size": -1 if limit is None else limit * MB}
 
+    def reset_peaks(self) -> None:
+        with self._lock:
+            self._statistics.reset_peaks()
+
+    def reset_totals(self) -> None:
+        with self._lock:
+            self._statistics.reset_totals()
+
     def snapshot(self) -> list[dict[str, Any]]:
         with self._lock:
             return [snapshot(segment) for segment in self._segments]

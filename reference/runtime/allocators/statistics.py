@@ -24,6 +24,22 @@ class Statistics:
         values[f"{name}.peak"] = max(values[f"{name}.peak"], values[f"{name}.current"])
         values[f"{name}.{'allocated' if amount > 0 else 'freed'}"] += abs(amount)
 
+    def reset_peaks(self) -> None:
+        """A peak starts again from the current value, as the blocks that are live now count towards the next one.
+
+        Requirement: allocator.resets
+        """
+        for key in [each for each in self.values if each.endswith(".peak")]:
+            self.values[key] = self.values[key.replace(".peak", ".current")]
+
+    def reset_totals(self) -> None:
+        """The totals and the counts of failures go to zero. Current values and peaks stay.
+
+        Requirement: allocator.resets
+        """
+        for key in [each for each in self.values if not each.endswith((".current", ".peak"))]:
+            self.values[key] = 0
+
 
 class DeviceStatistics(Statistics):
     """These are the counters of one device, for its small pool, its large pool, and both together.

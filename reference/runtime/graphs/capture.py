@@ -25,6 +25,16 @@ PoolHandle = tuple[int, int]
 _pool_numbers = itertools.count(1)
 
 
+def is_current_stream_capturing(core: Core) -> bool:
+    """Tell whether work that is issued now would be captured. A stream that has waited for a capture has joined it.
+
+    Libraries ask this before a call that a capture forbids, such as a synchronisation.
+
+    Requirement: graph.is-capturing
+    """
+    return core.host.capture_of(core.streams.current().queue) is not None
+
+
 def graph_pool_handle() -> PoolHandle:
     """Return the handle of a new private memory pool, which several graphs can share."""
     return 0, next(_pool_numbers)

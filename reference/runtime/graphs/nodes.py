@@ -85,6 +85,8 @@ class Node:
 
         An output that is a view of an input stays a view of that input: its memory is the caller's, and never goes
         stale.
+
+        Requirement: tree.aliases
         """
         tensors = [each for each in outputs if isinstance(each, DeviceTensor) and each.backing.size]
         own = {

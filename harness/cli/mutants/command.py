@@ -1,0 +1,123 @@
+"""The flags of npu-cts mutants, its jobs, and what it prints."""
+
+import itertools
+import os
+import random
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import click
+
+from ...support.errors import SetupError
+from ...support.progress import Pace
+from ...targets import builds
+from ...targets.instrumenting import Core, Mutant, Statement
+
+_MOST_JOBS = 8
+
+
+@click.command()
+@click.argument("cases", nargs=-1, metavar="[PATH]...")
+@click.option("--seed", type=int, default=0, show_default=True, help="Chooses the sample.")
+@click.option("--sample", type=click.IntRange(0), default=150, show_default=True, help="How many mutants to try.")
+@click.option(
+    "--under", default="", metavar="PATH", help="Only this file or folder of torch_npu, such as npu/graphs.py."
+)
+@click.option("--most-cases", type=click.IntRange(1), metavar="N", help="Count a mutant as a survivor after N cases.")
+@click.option(
+    "--jobs", type=click.IntRange(1), metavar="N", help="Processes. The default is one for each core, up to 8."
+)
+@click.option("--unreached", is_flag=True, help="Also list the lines that no case reaches.")
+def mutants(
+    cases: tuple[str, ...],
+    seed: int,
+    sample: int,
+    under: str,
+    most_cases: int | None,
+    jobs: int | None,
+    unreached: bool,
+) -> None:
+    """Measure how much of the installed torch_npu's core the cases reach, and how many random edits of it they catch.
+
+    It runs under emulation, and edits only the workers' memory. With PATH, only those of the suites' cases run.
+    """
+    from .trials import Trials
+
+    if (package := builds.package_folder()) is None:
+        raise SetupError("torch_npu is not installed, so there is nothing to measure")
+    core = Core(package)
+    files = {each: core.rewritten(each) for each in core.files if each.startswith(under)}
+    if not files:
+        raise SetupError(f"no file of the core is under {under!r}: it has {', '.join(core.files)}")
+    population = [each for file in files.values() for each in file.mutants]
+    drawn = random.Random(seed).sample(population, min(sample, len(population)))
+    team = _Team(core, list(cases), jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS))
+
+    click.echo("Running each case with no mutant, to see what it reaches", err=True)
+    traces = dict(team.run(Trials.traces, [(job, team.size) for job in range(team.size)]))
+    reached = frozenset().union(*(each.statements for each in traces.values()))
+    for name, file in files.items():
+        click.echo(f"{name}: {_share(file.statements & reached, file.statements)} statements reached")
+        if unreached and (lines := _runs_of_lines(file.statements, reached)):
+            click.echo(f"    not reached: {lines}")
+
+    caught = []
+    if reachable := [each for each in drawn if each.statement in reached]:
+        pace, waiting = Pace(len(reachable), "mutants"), team.queue_of(reachable)
+        for mutant, catcher in team.run(Trials.verdicts, [(waiting, traces, most_cases)] * team.size):
+            if catcher:
+                caught.append(mutant)
+            if news := pace.advance():
+                click.echo(news, err=True)
+    for mutant in sorted(set(drawn).difference(caught), key=lambda each: each.number):
+        click.echo(f"{'survived' if mutant.statement in reached else 'not reached'}: {mutant}")
+
+    statements = {each for file in files.values() for each in file.statements}
+    click.secho(f"{_share(statements & reached, statements)} statements reached", bold=True)
+    if drawn:
+        click.secho(f"{_share(caught, drawn)} mutants caught, drawn from {len(population)} with seed {seed}", bold=True)
+    click.echo(f"That was torch_npu {builds.version()} under emulation. No hardware ran.")
+
+
+class _Team:
+    """Each job is a process with a pytest session of its own."""
+
+    def __init__(self, core: Core, cases: list[str], size: int) -> None:
+        import multiprocessing
+
+        self.size, self._core, self._cases = size, core, cases
+        self._context = multiprocessing.get_context("spawn")
+        self._manager = click.get_current_context().with_resource(self._context.Manager())
+
+    def queue_of(self, mutants: Sequence[Mutant]) -> Any:
+        waiting = self._manager.Queue()
+        for each in (*mutants, *[None] * self.size):
+            waiting.put(each)
+        return waiting
+
+    def run(self, work: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
+        """Yield what the jobs yield, as it comes."""
+        from concurrent.futures import ProcessPoolExecutor
+
+        from .trials import do_job
+
+        news = self._manager.Queue()
+        with ProcessPoolExecutor(self.size, self._context) as pool:
+            jobs = [pool.submit(do_job, self._core, self._cases, news, work, *each) for each in arguments]
+            for job in jobs:
+                job.add_done_callback(lambda job: news.put(None))
+            for _ in jobs:
+                yield from iter(news.get, None)
+            for job in jobs:
+                job.result()
+
+
+def _share(part: Collection[object], whole: Collection[object]) -> str:
+    return f"{len(part)} of {len(whole)} ({len(part) / max(len(whole), 1):.1%})"
+
+
+def _runs_of_lines(statements: Collection[Statement], reached: Collection[Statement]) -> str:
+    runs = (
+        list(run) for is_reached, run in itertools.groupby(sorted(statements), reached.__contains__) if not is_reached
+    )
+    return ", ".join(f"{run[0].line}-{run[-1].line}" if run[1:] else str(run[0].line) for run in runs)

@@ -1,0 +1,121 @@
+"""Pools of a user's own, and allocators that a user plugs in."""
+
+import ctypes
+import gc
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from npu_cts.fixtures import EXACT, assert_close, torch
+from npu_cts.harness.emulator.shim.building import find_compiler
+from npu_cts.suites.allocators.conf import MB, allocate, megabytes, only
+
+pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("whole-api")]
+with_a_compiler = pytest.mark.npu_needs("c-compiler")
+
+
+def pool_of(npu, tensor):
+    (segment,) = [
+        each for each in npu.memory_snapshot() if 0 <= tensor.data_ptr() - each["address"] < each["total_size"]
+    ]
+    return tuple(segment["segment_pool_id"])
+
+
+@pytest.mark.npu_requirement("allocator.users-pool")
+def test_a_pool_serves_just_the_allocations_inside_its_context(npu_fresh):
+    def body(npu):
+        before = allocate(npu, 12 * MB)
+        pool, other = torch.npu.MemPool(), torch.npu.MemPool()
+        with torch.npu.use_mem_pool(pool):
+            inside = allocate(npu, 12 * MB)
+        with pytest.raises(ZeroDivisionError), torch.npu.use_mem_pool(other, device=0):
+            allocate(npu, 12 * MB).numel() / 0
+        assert pool.id != other.id
+        assert [pool_of(npu, each) for each in (before, inside)] == [(0, 0), pool.id]
+
+        address = inside.data_ptr()
+        del inside
+        after = allocate(npu, 12 * MB)
+        assert (after.data_ptr() == address, pool_of(npu, after)) == (False, (0, 0))
+        with torch.npu.use_mem_pool(pool):
+            assert allocate(npu, 12 * MB).data_ptr() == address
+
+    npu_fresh(body, env=only(None))
+
+
+@pytest.mark.npu_requirement("allocator.pool-is-freed")
+def test_a_pools_memory_goes_back_when_the_pool_does(npu_fresh):
+    def body(npu):
+        def reserved():
+            gc.collect()
+            npu.empty_cache()
+            return megabytes(npu, "reserved_bytes")
+
+        npu.synchronize()
+        pool = torch.npu.MemPool()
+        with torch.npu.use_mem_pool(pool):
+            allocate(npu, 12 * MB)
+        assert reserved() == 12
+        del pool
+        assert reserved() == 0, "the pool is gone, and its memory is still reserved"
+
+    npu_fresh(body, env=only(None))
+
+
+def plug_in(folder):
+    """Return the allocator of pluggable.c, and its library."""
+    source, built = Path(__file__).with_name("pluggable.c"), str(folder / "pluggable.so")
+    subprocess.run([*find_compiler(), "-shared", "-fPIC", "-o", built, source, "-ldl"], check=True)
+    return torch.npu.memory.NPUPluggableAllocator(built, "allocate", "release"), ctypes.CDLL(built)
+
+
+def owns(library, tensor):
+    return bool(library.owns(ctypes.c_void_p(tensor.data_ptr())))
+
+
+@with_a_compiler
+@pytest.mark.npu_captures
+@pytest.mark.npu_requirement("allocator.sleep-and-wake")
+def test_a_graph_reads_the_weights_of_a_pluggable_pool_after_a_sleep(npu_fresh, tmp_path):
+    def body(npu):
+        x = npu.to_device(torch.arange(8))
+        allocator, library = plug_in(tmp_path)
+        pool = torch.npu.MemPool(allocator.allocator())
+        with torch.npu.use_mem_pool(pool):
+            weight = npu.to_device(torch.arange(8) * 2)
+        with npu.graph(graph := npu.NPUGraph()):
+            result = x + weight
+        assert [owns(library, each) for each in (x, weight, result)] == [False, True, False]
+        assert pool.allocator is not None
+
+        npu.synchronize()
+        library.fall_asleep()
+        assert_close(x + 1, torch.arange(8) + 1, EXACT)
+        library.wake_up()
+        weight.copy_(torch.arange(8) * 5)
+        graph.replay()
+        assert_close(result, torch.arange(8) * 6, EXACT)
+        assert ctypes.c_int.in_dll(library, "failures").value == 0
+
+    npu_fresh(body, env=only(None))
+
+
+@with_a_compiler
+@pytest.mark.npu_requirement("allocator.replaced")
+def test_an_allocator_that_is_plugged_in_first_serves_every_tensor(npu_fresh, tmp_path):
+    def body(npu):
+        allocator, library = plug_in(tmp_path)
+        torch.npu.memory.change_current_allocator(allocator)
+        x = npu.to_device(torch.arange(8))
+        total = x + 1
+        assert owns(library, x)
+        assert_close(total, torch.arange(8) + 1, EXACT)
+
+        address = ctypes.c_void_p(x.data_ptr())
+        del x
+        assert not library.owns(address)
+        with pytest.raises(RuntimeError, match="already initialized"):
+            torch.npu.memory.change_current_allocator(allocator)
+
+    npu_fresh(body, env=only(None))

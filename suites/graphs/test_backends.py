@@ -1,0 +1,95 @@
+"""What the npugraphs backend makes no graph of, and the npugraph_ex backend."""
+
+import pytest
+
+from npu_cts.fixtures import EXACT, assert_close, torch, watch_graphs
+from npu_cts.suites.graphs.graphed import data, dynamo_settings
+
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_needs("whole-api", "graph-tree")]
+
+
+def replays_of(npu, function, inputs_for, check):
+    compiled = npu.compile_npugraphs(function)
+    with watch_graphs(npu) as seen:
+        for step in range(3):
+            npu.mark_step_begin()
+            inputs = inputs_for(step)
+            check(step, compiled(*inputs), *inputs)
+    return seen.replays
+
+
+@pytest.mark.parametrize("second_device", [0, 1])
+@pytest.mark.npu_requirement("tree.skipped-functions")
+def test_a_function_on_two_devices_gets_no_graph(npu_ranks, second_device):
+    def body(npu):
+        def check(step, results, *inputs):
+            assert_close(results[0], data(step) + 1, EXACT)
+            assert_close(results[1], data(step) + 2, EXACT)
+
+        def inputs_for(step):
+            return [data(step).to(f"npu:{device}") for device in (0, second_device)]
+
+        return replays_of(npu, lambda x, y: (x + 1, y + 2), inputs_for, check)
+
+    assert npu_ranks(body, cards=2)[0].value == (0 if second_device else 2)
+
+
+@pytest.mark.npu_requirement("tree.skipped-functions")
+def test_a_function_that_reads_a_value_on_the_host_gets_no_graph(npu_ranks):
+    def body(npu):
+        def check(step, result, x):
+            assert_close(result, data(step) + data(step)[1], EXACT)
+
+        with dynamo_settings(capture_scalar_outputs=True):
+            return replays_of(npu, lambda x: x + x[1].item(), lambda step: [npu.to_device(data(step))], check)
+
+    assert npu_ranks(body)[0].value == 0
+
+
+@pytest.mark.npu_requirement("tree.skipped-functions")
+def test_a_compiled_function_that_changes_its_input_changes_the_callers_tensor(npu_ranks):
+    def body(npu):
+        def check(step, result, x):
+            assert_close(x, data(step) + 1, EXACT)
+            assert_close(result, (data(step) + 1) * 2, EXACT)
+
+        counts = []
+        for keeps in (False, True):
+            with dynamo_settings(cudagraph_backend_keep_input_mutation=keeps):
+                counts.append(replays_of(npu, lambda x: x.add_(1) * 2, lambda step: [data(step).npu()], check))
+            npu.reset_compiler()
+        # Unless the change stays in the function, PyTorch makes it outside the graph.
+        assert counts == [2, 0]
+
+    npu_ranks(body)
+
+
+@pytest.mark.npu_requirement("tree.skipped-functions")
+def test_a_function_that_gets_no_graph_can_be_trained(npu_ranks):
+    def body(npu):
+        compiled = npu.compile_npugraphs(lambda x, factor: x * (factor + 1))
+        x = npu.to_device(data(0).float()).requires_grad_()
+        with watch_graphs(npu) as seen:
+            for step in range(3):
+                (gradient,) = torch.autograd.grad(compiled(x, torch.tensor(float(step))).sum(), x)
+                assert_close(gradient, torch.full([8], step + 1.0), EXACT)
+        assert seen.replays == 0
+
+    npu_ranks(body)
+
+
+@pytest.mark.npu_needs("npugraph-ex")
+@pytest.mark.npu_requirement("graph.npugraph-ex")
+def test_npugraph_ex_replays_with_new_inputs_and_parameters(npu_fresh):
+    def body(npu):
+        weight = torch.nn.Parameter(npu.to_device(data(1).float()), requires_grad=False)
+        compiled = torch.compile(lambda x: x * weight + 1, backend="npugraph_ex", dynamic=False, fullgraph=True)
+        with watch_graphs(npu) as seen:
+            for step in range(4):
+                weight += 1
+                result = compiled(npu.to_device(data(step).float()))
+                assert_close(result, (data(step) * (data(1) + step + 1) + 1).float(), EXACT)
+        assert seen.graphs == 1
+        assert seen.replays >= 3
+
+    npu_fresh(body)

@@ -1,0 +1,105 @@
+"""Asking about a capture, dumping a graph, and what surrounds a capture."""
+
+import gc
+import json
+import weakref
+
+import pytest
+
+from npu_cts.fixtures import EXACT, assert_close, torch
+from npu_cts.suites.allocators.conf import MB, allocate, megabytes, only
+from npu_cts.suites.graphs.graphed import data
+
+pytestmark = [pytest.mark.npu, pytest.mark.npu_captures]
+whole_api = pytest.mark.npu_needs("whole-api")
+
+
+@pytest.mark.npu_requirement("graph.is-capturing")
+def test_just_the_streams_of_a_capture_say_that_they_are_capturing(npu_ranks):
+    def body(npu):
+        def is_capturing(stream):
+            with npu.stream(stream):
+                return npu.is_current_stream_capturing()
+
+        origin, side, x = npu.Stream(), npu.Stream(), npu.to_device(data(0))
+        assert not is_capturing(origin)
+        with npu.graph(npu.NPUGraph(), stream=origin):
+            x += 1
+            assert (is_capturing(origin), is_capturing(side)) == (True, False)
+            side.wait_stream(origin)
+            assert is_capturing(side)
+            origin.wait_stream(side)
+        assert (is_capturing(origin), is_capturing(side)) == (False, False)
+
+    npu_ranks(body)
+
+
+@whole_api
+@pytest.mark.npu_requirement("graph.entering-frees-the-cache")
+def test_entering_a_capture_empties_the_cache_and_collects_no_garbage(npu_fresh):
+    def body(npu):
+        class Cycle:
+            pass
+
+        gc.disable()
+        cycle, x = Cycle(), npu.to_device(data(0))
+        cycle.itself, watched = cycle, weakref.ref(cycle)
+        del cycle
+        allocate(npu, 12 * MB)
+        assert megabytes(npu, "reserved_bytes.large_pool") == 12
+        with npu.graph(npu.NPUGraph()):
+            x += 1
+        assert megabytes(npu, "reserved_bytes.large_pool") == 0
+        assert watched() is not None, "the garbage was collected, which takes long in a large program"
+
+    npu_fresh(body, env=only(None) | {"TORCH_NPUGRAPH_GC": None})
+
+
+@whole_api
+@pytest.mark.npu_requirement("graph.dump")
+def test_a_dump_has_more_tasks_for_a_longer_graph_and_leaves_it_as_it_was(npu_ranks, tmp_path):
+    def body(npu):
+        def tasks_in_a_graph_of(additions):
+            x, graph, path = npu.to_device(data(0)), npu.NPUGraph(), tmp_path / f"{additions}.json"
+            with npu.graph(graph):
+                for _ in range(additions):
+                    x += 1
+            graph.debug_dump(str(path))
+            graph.replay()
+            assert_close(x, data(0) + additions, EXACT)
+            return len(json.loads(path.read_text()))
+
+        assert 0 < tasks_in_a_graph_of(1) < tasks_in_a_graph_of(5)
+        # A release that writes an aligned trace beside a dump has a module for that.
+        aligns = hasattr(getattr(torch.npu, "_npugraph_utils", None), "align_trace_json")
+        assert len(list(tmp_path.iterdir())) == (4 if aligns else 2)
+
+    npu_ranks(body)
+
+
+BAD_OPTIONS = {
+    "no-dict": ("optimize_options param must be dict", [1], None),
+    "unknown": ("key: 'fast'", {"preload_code": 1, "fast": 1}, None),
+    "type": ("'split_mode'. must be int", {"split_mode": "1"}, None),
+    "debug": ("key: 'preload_code'", {"preload_code": 1}, {"debug_sync_all": 1, "preload_code": 1}),
+    "only-debug": ("debug_options param must be dict", None, "all"),
+}
+
+
+@pytest.mark.npu_needs("super-kernel-options")
+@pytest.mark.npu_requirement("graph.super-kernel-options")
+def test_bad_options_for_a_super_kernel_are_refused_by_name(npu_ranks):
+    def body(npu):
+        x, graph = npu.to_device(data(0)), npu.NPUGraph()
+        with npu.graph(graph):
+            x += 1
+        for fragment, optimising, debugging in BAD_OPTIONS.values():
+            with pytest.raises(RuntimeError, match=fragment):
+                graph.super_kernel_optimize(optimising, debugging)
+        for mark in (torch.ops.npu.super_kernel_scope_begin, torch.ops.npu.super_kernel_scope_end):
+            with pytest.raises(RuntimeError, match="non-empty string"):
+                mark(" ")
+        graph.replay()
+        assert_close(x, data(0) + 1, EXACT)
+
+    npu_ranks(body)

@@ -1,0 +1,203 @@
+"""When two objects are the same stream, and the handles by which other libraries use streams and events."""
+
+import ctypes
+import gc
+import weakref
+
+import pytest
+
+from npu_cts.fixtures import EXACT, NOT_BLOCKING, assert_close, gate, torch
+from npu_cts.harness.assertions.symptoms import symptom_of
+from npu_cts.suites.streams.shares import share_of
+
+pytestmark = pytest.mark.npu
+whole_api = pytest.mark.npu_needs("whole-api")
+
+
+def cann():
+    return ctypes.CDLL("libascendcl.so")
+
+
+@pytest.mark.npu_requirement("stream.equality")
+def test_streams_are_equal_and_hash_alike_just_if_they_are_one_stream(npu_ranks):
+    def body(npu):
+        stream, other, elsewhere = npu.Stream(), npu.Stream(), npu.Stream(device=1)
+        with npu.stream(stream):
+            same = npu.current_stream()
+        assert same is not stream
+        assert [stream == each for each in (same, other, elsewhere, stream.stream_id)] == [True, False, False, False]
+        assert {stream: "kept"}[same] == "kept"
+        assert len({stream, same, other, elsewhere, npu.default_stream(0), npu.default_stream(1)}) == 5
+
+    npu_ranks(body, cards=2)
+
+
+@whole_api
+@pytest.mark.npu_needs("value-wait")
+@pytest.mark.npu_requirement("stream.sync-launch-api")
+def test_a_sync_launch_stream_waits_and_is_waited_for_like_any_other(npu_ranks):
+    def body(npu):
+        stream, value, event = npu.SyncLaunchStream(), npu.to_device(share_of(0)), npu.Event()
+        own = npu.current_stream()
+        assert (stream == stream, stream == npu.SyncLaunchStream(), stream == stream.stream_id) == (True, False, False)
+        assert {stream: "kept"}[stream] == "kept"
+        assert f"{stream.npu_stream:#x}" in repr(stream)
+
+        first = npu.SyncLaunchStream()
+        with gate(npu):
+            value += 1
+            added = own.record_event()
+            own.query()  # This is the workaround for sync-launch-overtakes-record.
+            first.wait_event(added)
+            stream.wait_stream(first)
+            with npu.stream(stream):
+                value *= 2
+            assert stream.record_event(event) is event
+            assert (stream.query(), event.query(), stream.record_event().query()) == (False, False, False)
+        stream.synchronize()
+        assert_close(value, (share_of(0) + 1) * 2, EXACT)
+        assert cann().aclrtSynchronizeStream(stream) == 0
+
+    npu_ranks(body, env=NOT_BLOCKING)
+
+
+@whole_api
+@pytest.mark.npu_needs("value-wait")
+@pytest.mark.npu_requirement("stream.sync-launch-api")
+def test_a_sync_launch_streams_wait_does_not_overtake_the_record(npu_ranks):
+    def body(npu):
+        own, stream, earlier = npu.current_stream(), npu.SyncLaunchStream(), npu.Stream().record_event()
+        # Nothing can hold the host's queue, so each round gives it a backlog of what is quick to issue.
+        for _ in range(10):
+            with gate(npu):
+                for _ in range(300):
+                    own.wait_event(earlier)
+                stream.wait_stream(own)
+                with symptom_of("sync-launch-overtakes-record"):
+                    assert not stream.query(), "the wait ended before its event"
+            own.synchronize()
+            stream.synchronize()
+
+    npu_ranks(body, env={**NOT_BLOCKING, "TASK_QUEUE_ENABLE": None, "PER_STREAM_QUEUE": None})
+
+
+@whole_api
+@pytest.mark.npu_requirement("stream.handles")
+def test_a_stream_or_an_event_can_be_given_to_cann_itself(npu_ranks):
+    def body(npu):
+        stream, event, value = npu.Stream(), npu.Event(enable_timing=True), npu.to_device(share_of(0))
+        assert "uninitialized" in repr(event)
+        with npu.stream(stream):
+            value += 1
+            event.record()
+        stream.query()  # It lets torch_npu's own queue drain.
+        assert f"{event.npu_event:#x}" in repr(event)
+        assert f"{stream.npu_stream:#x}" in repr(stream)
+        assert cann().aclrtSynchronizeEvent(event) == 0
+        assert_close(value, share_of(0) + 1, EXACT)
+
+        with npu.stream(stream):
+            value += 1
+            (later := npu.Event(enable_timing=True)).record()
+        stream.query()
+        assert cann().aclrtSynchronizeStream(stream) == 0
+        assert_close(value, share_of(0) + 2, EXACT)
+        assert 0 < event.recorded_time() <= later.recorded_time()
+
+    npu_ranks(body)
+
+
+@whole_api
+@pytest.mark.npu_needs("value-wait")
+@pytest.mark.npu_requirement("event.external-defaults")
+def test_an_external_event_uses_the_current_stream_unless_it_is_given_one(npu_ranks):
+    def body(npu):
+        waiting, setting, latch = npu.Stream(), npu.Stream(), npu.ExternalEvent()
+        value = npu.to_device(share_of(0))
+        with npu.stream(waiting):
+            latch.wait()
+            latch.reset()
+            value *= 2
+        assert (waiting.query(), npu.current_stream().query()) == (False, True)
+        with npu.stream(setting):
+            value += 1
+            latch.record()
+        waiting.synchronize()
+        assert_close(value, (share_of(0) + 1) * 2, EXACT)
+        assert f"ExternalEvent {latch.npu_event:#x}" in repr(latch)
+
+    npu_ranks(body, env=NOT_BLOCKING)
+
+
+@whole_api
+@pytest.mark.npu_needs("value-wait")
+@pytest.mark.npu_requirement("event.external-starts-clear")
+def test_a_new_external_event_holds_whatever_its_memory_held_before(npu_fresh):
+    def body(npu):
+        ones = [npu.to_device(torch.ones(64, dtype=torch.int64)) for _ in range(64)]
+        npu.synchronize()
+        del ones
+        npu.empty_cache()
+        for _ in range(4):
+            stream, latch = npu.Stream(), npu.ExternalEvent()
+            latch.wait(stream)
+            is_held = not stream.query()
+            latch.record(npu.current_stream())
+            stream.synchronize()
+            assert is_held
+
+    npu_fresh(body, env=NOT_BLOCKING)
+
+
+@whole_api
+@pytest.mark.parametrize("kind", ["Stream", "Event"])
+@pytest.mark.npu_requirement("stream.weak-references")
+def test_a_weak_reference_dies_with_its_stream_or_event(npu_fresh, kind):
+    def body(npu):
+        thing, deaths = getattr(npu, kind)(), []
+        reference = weakref.ref(thing, deaths.append)
+        assert reference() is thing
+        del thing
+        gc.collect()
+        assert len(deaths) == 1, "the reference outlived its object, and points to freed memory"
+
+    npu_fresh(body)
+
+
+@whole_api
+@pytest.mark.npu_requirement("event.generic-api")
+def test_an_event_serves_code_that_is_written_for_any_accelerator(npu_ranks):
+    def body(npu):
+        assert isinstance(npu.Event(), torch.Event), "an event of torch_npu's is no torch.Event"
+        start, end = (torch.Event("npu", enable_timing=True) for _ in range(2))
+        value = npu.to_device(share_of(0))
+        start.record()
+        value += 1
+        end.record()
+        end.synchronize()
+        assert start.elapsed_time(end) >= 0
+
+    npu_ranks(body)
+
+
+@pytest.mark.npu_needs("external-streams")
+@pytest.mark.npu_requirement("stream.external")
+def test_work_goes_to_a_stream_that_another_library_made(npu_fresh):
+    def body(npu):
+        value, handle = npu.to_device(share_of(0)), ctypes.c_void_p()
+        assert cann().aclrtCreateStream(ctypes.byref(handle)) == 0
+        stream = torch.npu.ExternalStream(handle.value)
+        assert (stream.npu_stream, stream) == (handle.value, torch.npu.ExternalStream(handle.value))
+        with npu.stream(stream):
+            assert npu.current_stream().npu_stream == handle.value
+            value += 1
+        npu.default_stream().query()  # It lets torch_npu's own queue drain.
+        assert cann().aclrtSynchronizeStream(handle) == 0
+        assert_close(value, share_of(0) + 1, EXACT)
+
+        # torch_npu cannot follow such a stream, so it must not pretend to.
+        for call in (stream.synchronize, stream.query, stream.record_event):
+            with pytest.raises(RuntimeError, match=r"(?i)external"):
+                call()
+
+    npu_fresh(body)
