@@ -20,11 +20,13 @@ FEATURES = {
     "expandable-pinned": "expandable pinned memory (it needs CANN 8.5 and driver 25.5)",
     "external-streams": "ExternalStream",
     "fused-attention": "fused attention on its chip",
-    "graph-handlers": "handlers for updatable operators",
+    "graph-handlers": "handlers that declare which arguments can be updated",
     "graph-tensor-dumps": "print_npugraph_tensor and save_npugraph_tensor",
     "graph-tree": "a graph tree that can record here (it needs triton-ascend)",
+    "interprocess-events": "events that other processes can wait for",
     "npugraph-ex": "the npugraph_ex backend of torch.compile",
     "pinned-background-threads": "pinned_use_background_threads",
+    "readable-fraction": "get_per_process_memory_fraction",
     "super-kernel-options": "the options of super_kernel_optimize",
     "tree-logs": "the graph tree's log lines",
     "update-plan": "update plans in the graph tree",
@@ -33,8 +35,8 @@ FEATURES = {
 }
 """What stacks differ in, and how the summary names each."""
 FEATURES_BEYOND_THE_REFERENCE = frozenset(
-    """atb c-compiler external-streams graph-handlers graph-tensor-dumps npugraph-ex super-kernel-options
-    whole-api""".split()
+    """atb c-compiler external-streams graph-handlers graph-tensor-dumps interprocess-events npugraph-ex
+    readable-fraction super-kernel-options whole-api""".split()
 )
 """Their cases call torch_npu itself, and not through a Runtime."""
 FEATURES_OF_NO_PROFILE = FEATURES_BEYOND_THE_REFERENCE | {"cross-card-wait", "fused-attention"}

@@ -3,6 +3,7 @@
 import pytest
 
 from npu_cts.fixtures import EXACT, assert_close, torch
+from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.suites.allocators.conf import MB, PADDING, allocate, megabytes, only
 
 pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("whole-api")]
@@ -54,12 +55,14 @@ def test_a_fraction_that_is_set_at_run_time_limits_just_its_device(npu_fresh):
     npu_fresh(body, cards=2, env=only(None))
 
 
+@pytest.mark.npu_needs("readable-fraction")
 @pytest.mark.npu_requirement("allocator.fraction-can-be-read")
 def test_the_fraction_reads_as_it_was_set(npu_fresh):
     def body(npu):
         api = torch.npu
         assert api.get_per_process_memory_fraction() == 1
-        api.set_per_process_memory_fraction(0.25, 1)
+        npu.set_device(1)
+        api.set_per_process_memory_fraction(0.25)
         npu.set_device(0)
         assert (api.get_per_process_memory_fraction(), api.get_per_process_memory_fraction(1)) == (1, 0.25)
 
@@ -88,7 +91,8 @@ def test_a_lazy_clone_gets_memory_of_its_own_when_it_is_written(npu_fresh):
         clone = original._lazy_clone()
         clone += 1
         assert_close(clone, torch.arange(8) + 1, EXACT)
-        assert_close(original, torch.arange(8), EXACT)
+        with symptom_of("lazy-clone-is-never-copied"):
+            assert_close(original, torch.arange(8), EXACT, "the original")
 
     npu_fresh(body)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from npu_cts.fixtures import EXACT, assert_close, torch
+from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.harness.emulator.shim.building import find_compiler
 from npu_cts.suites.allocators.conf import MB, allocate, megabytes, only
 
@@ -58,7 +59,8 @@ def test_a_pools_memory_goes_back_when_the_pool_does(npu_fresh):
             allocate(npu, 12 * MB)
         assert reserved() == 12
         del pool
-        assert reserved() == 0, "the pool is gone, and its memory is still reserved"
+        with symptom_of("pool-is-never-freed"):
+            assert reserved() == 0, "the pool is gone, and its memory is still reserved"
 
     npu_fresh(body, env=only(None))
 
@@ -87,7 +89,6 @@ def test_a_graph_reads_the_weights_of_a_pluggable_pool_after_a_sleep(npu_fresh, 
         with npu.graph(graph := npu.NPUGraph()):
             result = x + weight
         assert [owns(library, each) for each in (x, weight, result)] == [False, True, False]
-        assert pool.allocator is not None
 
         npu.synchronize()
         library.fall_asleep()

@@ -7,6 +7,7 @@ import stat
 import pytest
 
 from npu_cts.fixtures import torch
+from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.suites.allocators.conf import MB, allocate, only
 
 pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("whole-api")]
@@ -50,7 +51,8 @@ def test_a_dumped_snapshot_can_be_read_and_replaces_a_longer_file(npu_fresh, tmp
         kept = allocate(npu, 12 * MB)
         for path in (new, old):
             torch.npu.memory._dump_snapshot(str(path))
-        assert new.stat().st_mode & stat.S_IRUSR, "its owner may not read the snapshot"
+        with symptom_of("snapshot-is-unreadable"):
+            assert new.stat().st_mode & stat.S_IRUSR, "its owner may not read the snapshot"
         assert old.stat().st_size < MB
         assert [each["address"] for each in pickle.loads(old.read_bytes())["segments"]] == [kept.data_ptr()]
 

@@ -1,6 +1,7 @@
 """Host code inside a graph: callbacks, and printing and saving tensors."""
 
 import os
+import signal
 import sys
 import threading
 
@@ -48,13 +49,17 @@ def test_an_error_in_a_callback_is_reported_and_stops_nothing(npu_fresh):
         stream, errors, finished = npu.Stream(), [], threading.Event()
         sys.unraisablehook = lambda failure: errors.append(failure.exc_type)
         torch.npu._subscribe_report(stream)
+        # A callback that keeps the interpreter's lock stops all Python here, so only a signal can end the process.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(PATIENCE_SECONDS)
         torch.npu._launch_host_func(stream, lambda arguments: 1 / 0, [])
         torch.npu._launch_host_func(stream, lambda arguments: finished.set(), [])
         stream.synchronize()
+        signal.alarm(0)
         torch.npu._unsubscribe_report(stream)
         assert (errors, finished.is_set()) == ([ZeroDivisionError], True)
 
-    npu_fresh(body, timeout=PATIENCE_SECONDS)
+    npu_fresh(body)
 
 
 def replay_twice(npu, dump):

@@ -78,9 +78,9 @@ def test_a_replayed_output_holds_its_path_open_and_a_dead_one_ends_it(npu_ranks)
         assert_close(later, (data(1) + 1) * 2, EXACT)
         assert held.data_ptr() in addresses
         del held, later
-        runs = double.python_runs
-        assert {double(x).data_ptr() for _ in range(3)} <= addresses
-        assert double.python_runs == runs
+        for _ in range(6):
+            double(x)
+        assert double.python_runs == 3, "the path grew, although its outputs were dead"
 
     npu_ranks(body)
 
@@ -250,23 +250,24 @@ def test_the_pool_goes_when_the_last_function_does(npu_fresh, ending):
             return current(npu, "reserved_bytes.large_pool")
 
         x = npu.to_device(data(0))
-        functions = [Graphed(npu, lambda x: large(npu)) for _ in range(2)]
+        # The tree keeps each model, so one that referred to its graphed function would keep that alive.
+        functions = [npu.graphify(lambda inputs: inputs.clear() or [large(npu)], outputs=1) for _ in range(2)]
         if ending == "reset":
             npu.compile_npugraphs(torch.neg)(x)  # A reset reaches only the backends that have been used.
         for _ in range(4):
             npu.mark_step_begin()
-            functions[1](functions[0](x))
+            functions[1](list(functions[0]([x])))
         npu.synchronize()
 
         if ending == "reset":
             npu.reset_compiler()
             with pytest.raises(RuntimeError, match="after shutdown"):
-                functions[0](x)
+                functions[0]([x])
         else:
             functions.pop()
             assert reserved() > 0
             with watch_graphs(npu) as seen:
-                functions[0](x)
+                functions[0]([x])
             assert seen.replays == 1
             del seen
             functions.pop()

@@ -7,7 +7,7 @@ import pytest
 from npu_cts.fixtures import EXACT, NOT_BLOCKING, assert_close, gate, torch
 from npu_cts.suites.streams.shares import share_of
 
-pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("whole-api")]
+pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("interprocess-events")]
 
 
 @pytest.mark.npu_requirement("event.between-processes")

@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from npu_cts.fixtures import EXACT, NOT_BLOCKING, assert_close, gate, torch
+from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.suites.allocators.conf import state_at
 from npu_cts.suites.streams.shares import share_of
 
@@ -43,7 +44,8 @@ def test_no_tensor_of_a_batch_of_transfers_is_reused_before_it_is_sent(npu_fresh
         for work in works:
             work.wait()
         npu.synchronize()
-        assert "inactive" not in states, f"the blocks were {states} before the transfers had begun"
+        with symptom_of("batch-keeps-one-tensor"):
+            assert "inactive" not in states, f"the blocks were {states} before the transfers had begun"
         for index, each in enumerate(tensors):
             assert_close(each, share_of(index), EXACT)
 
@@ -105,7 +107,8 @@ def test_an_all_to_all_that_cannot_be_split_is_refused_with_the_reason(npu_fresh
             message = "nothing"
         except (RuntimeError, IndexError) as error:
             message = str(error)
-        assert ("0-dim" if mistake == "scalars" else "size of output_tensors") in message, f"it raised {message}"
+        with symptom_of("all-to-all-of-scalars", only_if="Dimension specified" in message):
+            assert ("0-dim" if mistake == "scalars" else "size of output_tensors") in message, f"it raised {message}"
 
     npu_fresh(body, ranks=2)
 

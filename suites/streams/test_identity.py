@@ -159,7 +159,8 @@ def test_a_weak_reference_dies_with_its_stream_or_event(npu_fresh, kind):
         assert reference() is thing
         del thing
         gc.collect()
-        assert len(deaths) == 1, "the reference outlived its object, and points to freed memory"
+        with symptom_of("weak-reference-dangles"):
+            assert len(deaths) == 1, "the reference outlived its object, and points to freed memory"
 
     npu_fresh(body)
 

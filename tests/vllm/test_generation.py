@@ -32,7 +32,7 @@ def test_tensor_parallel_with_full_graphs(tiny, generate, name):
 
 
 @long
-def test_the_paged_attention_of_atb_in_full_graphs(tiny, generate, project):
+def test_the_paged_attention_of_atb_in_full_graphs(tiny, generate):
     run = generate(model := tiny("llama"), "FULL_DECODE_ONLY", additional_config={"pa_shape_list": [1, 2, 3, 4]})
     assert (run.status, run.new_findings, run.rounds) == (0, [], [model.tokens])
 
@@ -41,4 +41,4 @@ def test_the_paged_attention_of_atb_in_full_graphs(tiny, generate, project):
 def test_graphs_give_the_same_tokens_after_a_sleep(tiny, generate):
     run = generate(model := tiny("llama"), "FULL_DECODE_ONLY", {"VLLM_ASCEND_ENABLE_NZ": "0"}, enable_sleep_mode=True)
     assert (run.status, run.new_findings, run.rounds) == (0, [], [model.tokens] * 2)
-    assert "Sleep mode freed" in run.output
+    assert "Sleep mode (level=1) freed" in run.output

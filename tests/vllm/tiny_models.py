@@ -18,18 +18,20 @@ _SIZES = {
     "num_key_value_heads": 2,
     "head_dim": 128,
     "max_position_embeddings": 512,
-    # With the usual small weights the logits are nearly flat, and attention hardly matters to them.
-    "initializer_range": 0.1,
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
 _CONFIGS = {"llama": transformers.LlamaConfig(**_SIZES), "qwen3-moe": transformers.Qwen3MoeConfig(**_SIZES, **_EXPERTS)}
 # With these, no step of the tests' requests is a near-tie.
-_SEEDS = {"llama": 11, "qwen3-moe": 13}
+_SEEDS = {"llama": 18, "qwen3-moe": 20}
 
 
 def save(name, folder):
-    torch.manual_seed(_SEEDS[name])
-    transformers.AutoModelForCausalLM.from_config(_CONFIGS[name]).half().save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(_CONFIGS[name], dtype=torch.float16)
+    generator = torch.Generator().manual_seed(_SEEDS[name])
+    for weight in model.state_dict().values():
+        # With the usual small weights the logits are nearly flat, and attention hardly matters to them.
+        weight.normal_(1 if weight.dim() == 1 else 0, 0.1, generator=generator)
+    model.save_pretrained(folder)
 
 
 def greedy(model, requests):

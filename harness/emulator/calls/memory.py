@@ -55,6 +55,7 @@ def free(caller: Caller, address: int) -> None:
 
 @serves("aclrtPointerGetAttributes")
 def locate(caller: Caller, address: int) -> bytes:
+    require(address, "the pointer is null", Code.INVALID_PARAMETER)
     found = caller.memory.find(address)
     if found is None or found.card is None:
         device, place = 0, _ON_HOST if found or caller.process.is_registered(Span(address, 1)) else _UNREGISTERED

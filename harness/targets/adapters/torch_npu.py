@@ -330,9 +330,11 @@ class Backend:
             "atb": hasattr(torch.ops.atb, "_npu_paged_attention_get_workspace"),
             "c-compiler": _has_a_c_compiler(),
             "external-streams": hasattr(torch_npu.npu, "ExternalStream"),
-            "graph-handlers": hasattr(torch_npu.npu, "register_npu_graph_handler"),
-            "graph-tensor-dumps": hasattr(torch.ops.npu, "save_npugraph_tensor"),
+            "graph-handlers": hasattr(getattr(torch_npu.npu, "NpuGraphOpHandler", None), "UPDATE_SPECS"),
+            "graph-tensor-dumps": hasattr(torch.ops.npu, "print_npugraph_tensor"),
+            "interprocess-events": hasattr(torch_npu.npu.Event, "ipc_handle"),
             "npugraph-ex": (package / "dynamo/npugraph_ex").is_dir(),
+            "readable-fraction": hasattr(torch_npu.npu, "get_per_process_memory_fraction"),
             "super-kernel-options": hasattr(torch_npu.npu.NPUGraph, "super_kernel_optimize"),
             "whole-api": True,
         }

@@ -83,9 +83,10 @@ def paged_attention(given: SimpleNamespace, query: Any, keys: Any, values: Any, 
     valid(size == keys.shape[3] <= _MAX_HEAD_SIZE, f"query and key need one head size, of at most {_MAX_HEAD_SIZE}")
     valid(tokens <= min(table.shape[0], len(given.lengths)), "there are more tokens than tables or lengths")
     lengths = given.lengths[:tokens]
-    valid(all(0 <= each <= table.shape[1] * block_size for each in lengths), f"lengths {lengths} overrun the table")
 
     def attend_to_pages(query: Tensor, keys: Tensor, values: Tensor, table: Tensor) -> Tensor:
+        # ATB does not check this. Engines capture with lengths that size the workspace, and update before a replay.
+        valid(all(0 <= each <= table.shape[1] * block_size for each in lengths), f"lengths {lengths} overrun the table")
         rows = []
         for token, length in enumerate(lengths):
             own = table[token, : -(-length // block_size)].long()
