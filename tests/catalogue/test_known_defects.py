@@ -35,8 +35,8 @@ class Entry(NamedTuple):
 
 
 ENTRIES = [Entry(**match.groupdict()) for match in ENTRY.finditer(PAGE)]
-# A forked worker shares the session's machine, so it cannot have another chip or CANN.
-NEEDS_ITS_OWN_MACHINE = re.compile("--chip|--cann")
+# A forked worker shares the session's machine, so it cannot have another chip or CANN. Nor has it a launcher.
+NEEDS_ITS_OWN_MACHINE = re.compile("--chip|--cann|torchrun")
 
 
 def test_the_page_has_a_script_for_each_defect():
@@ -62,7 +62,7 @@ def assert_shows_the_symptom(entry, output, status):
     elif entry.output.startswith("terminate called"):
         assert status == 128 + signal.SIGABRT
     else:
-        assert status == (1 if re.search(r"^\S*(Error|\.exc\.)", entry.output, re.MULTILINE) else 0)
+        assert status == (1 if re.search(r"^\S*(Error|\.exc\.|Timeout)", entry.output, re.MULTILINE) else 0)
 
 
 @pytest.mark.long
