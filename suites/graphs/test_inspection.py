@@ -81,6 +81,13 @@ BAD_OPTIONS = {
     "no-dict": ("optimize_options param must be dict", [1], None),
     "unknown": ("key: 'fast'", {"preload_code": 1, "fast": 1}, None),
     "type": ("'split_mode'. must be int", {"split_mode": "1"}, None),
+    "element": (r"'dcci_disable_on_kernel'.\[1\] must be str", {"dcci_disable_on_kernel": ["add", 1]}, None),
+    "inner-key": ("sub_key 'fast'", {"aggressive_opt_strategies": {"task_breaker_bypass": 1, "fast": 1}}, None),
+    "inner-type": (
+        "'task_breaker_bypass'. must be int",
+        {"aggressive_opt_strategies": {"task_breaker_bypass": ""}},
+        None,
+    ),
     "debug": ("key: 'preload_code'", {"preload_code": 1}, {"debug_sync_all": 1, "preload_code": 1}),
     "only-debug": ("debug_options param must be dict", None, "all"),
 }

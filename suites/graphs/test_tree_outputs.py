@@ -67,6 +67,37 @@ def test_either_of_two_outputs_with_one_storage_keeps_the_path_open(npu_ranks):
     npu_ranks(body)
 
 
+@whole_api
+@pytest.mark.npu_requirement("tree.aliases")
+def test_a_view_of_an_input_that_the_caller_has_let_go_of_is_right(npu_ranks):
+    def body(npu):
+        first, tail = Graphed(npu, lambda x: x + 1), for_inductor(npu, lambda x: [x[4:]])
+        for step in range(5):
+            npu.mark_step_begin()
+            (view,) = tail([first(npu.to_device(data(step)))])
+            assert_close(view, data(step)[4:] + 1, EXACT)
+        assert first.python_runs == 2
+
+    npu_ranks(body)
+
+
+@whole_api
+@pytest.mark.npu_requirement("tree.inputs-are-released")
+def test_an_input_that_died_in_the_recording_must_not_be_alive_in_a_replay(npu_ranks):
+    def body(npu):
+        first, second = Graphed(npu, lambda x: x + 1), for_inductor(npu, lambda x: [x * 2])
+        for step in range(3):
+            npu.mark_step_begin()
+            assert_close(second([first(npu.to_device(data(step)))])[0], (data(step) + 1) * 2, EXACT)
+        npu.mark_step_begin()
+        kept = first(npu.to_device(data(0)))
+        # The recording may have given its memory to another tensor, so a replay would overwrite it.
+        with pytest.raises(RuntimeError, match="did not occur during replay"):
+            second([kept])
+
+    npu_ranks(body)
+
+
 @pytest.mark.npu_requirement("tree.path-end")
 def test_a_replayed_output_holds_its_path_open_and_a_dead_one_ends_it(npu_ranks):
     def body(npu):

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 
-from npu_cts.fixtures import EXACT, NOT_BLOCKING, assert_close, gate, watch_graphs
+from npu_cts.fixtures import EXACT, NOT_BLOCKING, assert_close, gate, torch, watch_graphs
 from npu_cts.suites.graphs.graphed import Graphed, data, inductor_settings
 
 pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_needs("whole-api", "graph-tree")]
@@ -129,11 +129,14 @@ def test_where_no_new_recording_is_allowed_a_parameter_that_has_moved_raises(npu
     npu_ranks(body)
 
 
+@pytest.mark.parametrize("is_warm", [False, True], ids=["warming-up", "recording"])
 @pytest.mark.npu_requirement("tree.says-why-it-is-slow")
-def test_calls_that_await_their_backward_passes_get_one_warning(npu_ranks):
+def test_calls_that_await_their_backward_passes_get_one_warning(npu_ranks, is_warm):
     def body(npu):
         square, x = npu.compile_npugraphs(lambda x: x * x), npu.to_device(data(0).float()).requires_grad_()
         outputs, counts = [], []
+        if is_warm:
+            torch.autograd.grad(square(x).sum(), x)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for _ in range(6):
@@ -164,6 +167,21 @@ def test_each_function_that_runs_eagerly_is_logged_once(npu_fresh):
     (result,) = npu_fresh(body)
     log = result.logged("torch._inductor", logging.WARNING)
     assert (len(log.matching("mutated input")), len(log.matching("re-recording limit"))) == (1, 1), log
+
+
+@pytest.mark.npu_requirement("tree.mutation")
+def test_a_function_that_changed_an_output_of_the_tree_can_later_change_another_tensor(npu_ranks):
+    def body(npu):
+        first, increment = Graphed(npu, lambda x: x + 0), Graphed(npu, lambda x: x.add_(1) * 2, mutated_inputs=[0])
+        for step in range(5):
+            npu.mark_step_begin()
+            inside, outside = first(npu.to_device(data(step))), npu.to_device(data(step))
+            changed = inside if step < 3 else outside
+            assert_close(increment(changed), (data(step) + 1) * 2, EXACT)
+            assert_close(changed, data(step) + 1, EXACT, "the changed input")
+            del inside, changed
+
+    npu_ranks(body)
 
 
 @pytest.mark.npu_requirement("tree.rerecord-limit-is-optional")

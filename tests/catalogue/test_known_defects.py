@@ -35,8 +35,8 @@ class Entry(NamedTuple):
 
 
 ENTRIES = [Entry(**match.groupdict()) for match in ENTRY.finditer(PAGE)]
-# A forked worker shares the session's machine, so it cannot have another chip or CANN. Nor has it a launcher.
-NEEDS_ITS_OWN_MACHINE = re.compile("--chip|--cann|torchrun")
+# A forked worker shares the session's machine, so it cannot have another chip or CANN.
+NEEDS_ITS_OWN_MACHINE = re.compile("--chip|--cann")
 
 
 def test_the_page_has_a_script_for_each_defect():

@@ -14,9 +14,10 @@ HERE = Path(__file__).parent
 KNOWN_RACES = HERE.parents[1] / "examples/vllm-ascend/known-races.toml"
 # Without these, vLLM looks for a route out of the machine, and listens on what it finds.
 ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
-# Three run at once, and they end at different steps, so that the others join a batch that is decoding.
+# Four run at once, and they end at different steps. So the fifth joins a batch that is decoding, and graphs of each
+# size are replayed, one of them with padding.
 PROMPT_AND_ANSWER_LENGTHS = [(5, 4), (12, 9), (3, 6), (126, 5), (7, 3)]
-SMALL = {"max_num_seqs": 3, "max_model_len": 256, "max_num_batched_tokens": 256, "skip_tokenizer_init": True}
+SMALL = {"max_num_seqs": 4, "max_model_len": 256, "max_num_batched_tokens": 256, "skip_tokenizer_init": True}
 NEAR_TIE = 0.02
 """Half-precision rounding can swap two logits that are closer than this."""
 

@@ -39,7 +39,7 @@ NEEDED = {
     "before-a-replay": ((GRAPH, 256, SYNCHRONISE), FULL, "race", f"{GRAPH}:257"),
     "for-an-update": ((ATTENTION, 922, "event.wait(stream)"), FULL, "race", f"{GRAPH}:257"),
     "after-an-update": ((ATTENTION, 799, "event.record(update_stream)"), FULL, "stall", f"{ATTENTION}:922"),
-    "for-an-update-of-atb": ((ATTENTION, 1140, "event.wait(stream)"), FULL | ATB, "race", f"{GRAPH}:257"),
+    "for-an-update-of-atb": ((ATTENTION, 1140, "event.wait(stream)"), FULL | ATB, "failure", f"{GRAPH}:257"),
     "after-an-update-of-atb": (
         (ATTENTION, 518, "event.record(update_stream)"),
         FULL | ATB,

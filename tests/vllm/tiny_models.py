@@ -40,7 +40,9 @@ def greedy(model, requests):
     tokens, leads = [], []
     for prompt, count in requests:
         options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
-        result = loaded.generate(torch.tensor([prompt]), max_new_tokens=count, **options)
+        # With no mask, transformers would take the prompt's ends of turns for padding.
+        ids = torch.tensor([prompt])
+        result = loaded.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)
         best = torch.cat(result.logits).topk(2).values
         tokens.append(result.sequences[0, len(prompt) :].tolist())
         leads.append((best[:, 0] - best[:, 1]).tolist())

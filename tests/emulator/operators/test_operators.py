@@ -12,7 +12,7 @@ from npu_cts.reference.device.memory import TensorView
 
 @pytest.fixture(scope="module")
 def on_the_910b(run_cases):
-    return run_cases("apart", "against_the_cpu", "serving")
+    return run_cases("apart", "against_the_cpu", "serving", "of_atb")
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def on_the_950(run_cases):
     return run_cases("on_the_950", chip="950", cann="9.1.0")
 
 
-@pytest.mark.cases_of("apart", "against_the_cpu", "serving")
+@pytest.mark.cases_of("apart", "against_the_cpu", "serving", "of_atb")
 def test_on_the_910b(on_the_910b, case):
     on_the_910b.check(case)
 
@@ -40,7 +40,7 @@ def test_cann_9_updates_training_attention(run_cases):
 @pytest.mark.parametrize("name", OPERATORS)
 def test_a_case_launches_the_operator(on_the_910b, on_the_950, name):
     # The operators of inference attention share one kernel, which the reference runtime has too.
-    is_attention = OPERATORS[name].builds_kernel and "Attention" in name
+    is_attention = OPERATORS[name].builds_kernel and "Attention" in name and not name.startswith("atb")
     assert (attention.NAME if is_attention else name) in on_the_910b.launched | on_the_950.launched
 
 
