@@ -11,7 +11,7 @@ from npu_cts.harness.catalogue.expectations.defects import known_defects, releas
 from npu_cts.harness.catalogue.faults import REFERENCE, seeded_faults
 from npu_cts.harness.catalogue.releases import known_releases
 from npu_cts.harness.catalogue.requirements import catalogue
-from npu_cts.harness.catalogue.stack import FEATURES, FEATURES_OF_THE_MACHINE
+from npu_cts.harness.catalogue.stack import FEATURES, FEATURES_BEYOND_THE_REFERENCE, FEATURES_OF_THE_MACHINE
 from npu_cts.harness.probes import PROBES
 
 PROJECT = Path(__file__).resolve().parents[1]
@@ -31,6 +31,7 @@ def _texts() -> dict[str, object]:
         "torch-npu-faults": len(seeded_faults()) - of_the_reference,
         "releases-run": ", ".join(each.version for each in releases if each.was_run),
         "releases-not-run": " and ".join(each.version for each in releases if not each.was_run),
+        "features-beyond-the-reference": ", ".join(f"`{each}`" for each in sorted(FEATURES_BEYOND_THE_REFERENCE)),
         "features": _table("Feature | Is | Absent from", _feature_rows()),
     }
 

@@ -8,7 +8,7 @@ import pytest
 from ..catalogue.baselines import Baseline
 from ..catalogue.expectations.defects import known_defects
 from ..catalogue.requirements import AREAS
-from ..catalogue.stack import FEATURES, PROFILES
+from ..catalogue.stack import FEATURES, FEATURES_BEYOND_THE_REFERENCE, PROFILES
 from ..reports.standing import fixed_defects, label_of, tally_of, tally_of_probes
 from ..support.progress import Pace
 from ..support.text import counted, one_line
@@ -172,5 +172,7 @@ class Summary:
         name = self._latest.stack_name
         for feature in self._latest.features_not_found:
             yield f"{name} seems to have lost {FEATURES[feature]}, which its baseline requires"
-        for feature in self._latest.absent_features:
-            yield f"{name} lacks {FEATURES[feature]}"
+        absent = self._latest.absent_features
+        # The reference lacks all of these, and one line says so.
+        implied = FEATURES_BEYOND_THE_REFERENCE - {"whole-api"} if "whole-api" in absent else frozenset()
+        yield from (f"{name} lacks {FEATURES[feature]}" for feature in absent if feature not in implied)

@@ -22,9 +22,7 @@ def cann():
 def test_streams_are_equal_and_hash_alike_just_if_they_are_one_stream(npu_ranks):
     def body(npu):
         stream, other, elsewhere = npu.Stream(), npu.Stream(), npu.Stream(device=1)
-        with npu.stream(stream):
-            same = npu.current_stream()
-        assert same is not stream
+        same = npu.stream_with_id(stream.stream_id)
         assert [stream == each for each in (same, other, elsewhere, stream.stream_id)] == [True, False, False, False]
         assert {stream: "kept"}[same] == "kept"
         assert len({stream, same, other, elsewhere, npu.default_stream(0), npu.default_stream(1)}) == 5

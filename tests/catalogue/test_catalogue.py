@@ -95,4 +95,5 @@ def test_each_defect_with_a_case_can_be_recognised_and_each_symptom_is_of_a_defe
     sources = "".join(path.read_text() for path in SUITES.rglob("*.py"))
     marked = set(re.findall(r'symptom_of\(\s*"([\w-]+)"', sources))
     with_cases = {name: defect for name, defect in known_defects().items() if defect.cases}
-    assert {name for name, defect in with_cases.items() if not defect.error} <= marked <= with_cases.keys()
+    needing_a_mark = {name for name, defect in with_cases.items() if not (defect.error or defect.signals)}
+    assert needing_a_mark <= marked <= with_cases.keys()

@@ -130,3 +130,29 @@ def test_record_stream_for_a_stream_that_waits_for_the_user_is_enough(process, w
     process.free(tensor)
     process.launch(process.main, writes=[process.make()])
     assert process.kinds() == kinds
+
+
+def let_the_allocator_see_it_finish(process, stream):
+    process.host.record(event := Event(housekeeping=True), stream)
+    assert process.host.query_event(event)
+
+
+@pytest.mark.parametrize(("tensor", "kinds"), [("the same", ["race"]), ("a new one", [])])
+def test_an_allocators_query_excuses_only_the_write_of_a_new_tensor(process, tensor, kinds):
+    process.launch(process.main, reads=[span := process.make()])
+    let_the_allocator_see_it_finish(process, process.main)
+    if tensor == "a new one":
+        process.free(span)
+        process.make(process.side, span)
+    process.launch(process.side, writes=[span])
+    assert process.kinds() == kinds
+
+
+def test_an_allocators_query_does_not_order_an_update_after_a_replay(process):
+    graph = process.capture(source := process.make())
+    process.host.replay(graph, process.main)
+    let_the_allocator_see_it_finish(process, process.main)
+    process.host.begin_update(process.side, process.group)
+    process.launch(process.side, [source], [process.make(process.side)])
+    process.host.end_update(process.side)
+    assert process.kinds() == ["race"]

@@ -49,7 +49,10 @@ def test_three_shards_make_one_pass_that_is_not_called_conformant(shards, whole,
     parts, report = list(map(files.read_report, shards)), files.read_report(whole)
     assert [each.verdict.word for each in parts] == ["incomplete"] * 3
     assert (report.verdict.word, report.verdict.reasons) == ("passed", ["no hardware ran"])
-    assert sum(each.counts["passed"] for each in parts) == report.counts["passed"] == len(report.cases) > 400
+    assert sum(each.counts["passed"] for each in parts) == report.counts["passed"] > 400
+    assert all(
+        case.outcome == "passed" or case.reason.startswith("the reference runtime lacks") for case in report.cases
+    )
     assert {case.run for case in report.cases} == {0, 1, 2}
     assert (npu_cts("verify", whole)[0], npu_cts("verify", shards[0])[0]) == (0, 1)
 

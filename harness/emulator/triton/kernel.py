@@ -34,7 +34,7 @@ _program = functools.lru_cache(maxsize=1024)(_Program)
 def triton_kernel(name: str, text: str, grid: Sequence[int], arguments: Sequence[Any]) -> PointerKernel:
     """A tensor among the arguments is given as the fields of its span."""
     program = _program(text)
-    reason = f"this Triton kernel uses {', '.join(program.gaps)}, which the emulator lacks"
+    reason = f"the Triton kernel {name} uses {', '.join(program.gaps)}, which the emulator lacks"
     require(not program.gaps, f"{reason}. That says nothing about your program.", Code.NOT_MODELLED)
     values = [each[0] if isinstance(each, list) else each for each in arguments]
 

@@ -175,7 +175,9 @@ class Checker:
         if freed:
             # That is the bug, and races with the block's next tensors would only repeat it.
             reads, writes = ([s for s in its if not any(e.block.holds(s) for e in freed)] for its in (reads, writes))
-        found = self._touch(host, operation, reads, writes, task.pinned, issue.glimpsed, issue.heard)
+        # A task group is no allocator's memory, so an update cannot be a reuse.
+        glimpsed = stamp if task.patches_group else issue.glimpsed
+        found = self._touch(host, operation, reads, writes, task.pinned, glimpsed, issue.heard)
         if freed:
             found += self._report(freed)
         if task.pinned:
@@ -238,9 +240,9 @@ class Checker:
                 # An allocator hands a block on once it has seen its last use finish. The new tensor is written
                 # first: by a task, or in pinned memory by the host, which we do not see.
                 is_recycled = earlier.span in earlier.operation.recycled
-                if not (access.writes or is_recycled or access.span in pinned) or not glimpsed.follows(
-                    earlier.operation.stamp
-                ):
+                is_one_tensor = access.block is not None and access.block is earlier.block
+                may_be_reuse = (access.writes or is_recycled or access.span in pinned) and not is_one_tensor
+                if not (may_be_reuse and glimpsed.follows(earlier.operation.stamp)):
                     races.append(Race.between(earlier, access))
                 elif not is_recycled:
                     earlier.operation.recycled += (earlier.span,)

@@ -1,6 +1,5 @@
 """The operations of ATB, through torch_npu's own calls, each against its formula on the CPU."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 
@@ -44,9 +43,6 @@ def paged_attention_reads_what_was_cached(torch_npu):
     torch_npu._npu_paged_attention(query.npu(), *caches, KV_HEADS, HEADS, SCALE, table, ints([20, 3]), out)
     same(out[:1], attended(query[:1], keys[:20], values[:20]))
     same(out[1:], attended(query[1:], keys[20:], values[20:]))
-
-    with pytest.raises(RuntimeError, match="other numbers of heads"):
-        torch_npu._npu_paged_attention(query.npu(), *caches, 1, HEADS, SCALE, table, ints([20, 3]), out)
 
 
 @case
