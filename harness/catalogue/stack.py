@@ -13,6 +13,7 @@ FEATURES = {
     "ascendc-backend": "the ascendc backend of torch.compile",
     "atb": "the ATB library, from CANN's NNAL package",
     "c-compiler": "a C compiler, to build a pluggable allocator",
+    "cann-8.5": "the calls of CANN 8.5, which dumps of graphs and tensors need",
     "coll-stream-id": "get_coll_stream_id",
     "cross-card-wait": "waits between cards in its CANN (9.2 has them)",
     "default-device": "a default device in its CANN (8.3 has one)",
@@ -23,11 +24,12 @@ FEATURES = {
     "graph-handlers": "handlers that declare which arguments can be updated",
     "graph-tensor-dumps": "print_npugraph_tensor and save_npugraph_tensor",
     "graph-tree": "a graph tree that can record here (it needs triton-ascend)",
-    "interprocess-events": "events that other processes can wait for",
+    "interprocess-events": "events between processes (before driver 26 they need pages of 4 KiB)",
     "npugraph-ex": "the npugraph_ex backend of torch.compile",
     "pinned-background-threads": "pinned_use_background_threads",
     "readable-fraction": "get_per_process_memory_fraction",
     "super-kernel-options": "the options of super_kernel_optimize",
+    "training-attention": "npu_fusion_attention_v3 on its chip",
     "tree-logs": "the graph tree's log lines",
     "update-plan": "update plans in the graph tree",
     "value-wait": "value waits in its CANN",
@@ -35,14 +37,15 @@ FEATURES = {
 }
 """What stacks differ in, and how the summary names each."""
 FEATURES_BEYOND_THE_REFERENCE = frozenset(
-    """atb c-compiler external-streams graph-handlers graph-tensor-dumps interprocess-events npugraph-ex
-    readable-fraction super-kernel-options whole-api""".split()
+    """atb c-compiler cann-8.5 external-streams graph-handlers graph-tensor-dumps interprocess-events npugraph-ex
+    readable-fraction super-kernel-options training-attention whole-api""".split()
 )
 """Their cases call torch_npu itself, and not through a Runtime."""
 FEATURES_OF_NO_PROFILE = FEATURES_BEYOND_THE_REFERENCE | {"cross-card-wait", "fused-attention"}
 """No profile requires these, so that a stack which has met one keeps meeting it."""
 FEATURES_OF_THE_MACHINE = frozenset(
-    "atb c-compiler cross-card-wait default-device expandable-pinned fused-attention graph-tree value-wait".split()
+    """atb c-compiler cann-8.5 cross-card-wait default-device expandable-pinned fused-attention graph-tree
+    interprocess-events training-attention value-wait""".split()
 )
 """These depend on what is installed beside torch_npu."""
 

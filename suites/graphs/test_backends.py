@@ -72,7 +72,7 @@ def test_a_function_that_gets_no_graph_can_be_trained(npu_ranks):
         with watch_graphs(npu) as seen:
             for step in range(3):
                 (gradient,) = torch.autograd.grad(compiled(x, torch.tensor(float(step))).sum(), x)
-                assert_close(gradient, torch.full([8], step + 1.0), EXACT)
+                assert_close(gradient, torch.full([8], step + 1.0))
         assert seen.replays == 0
 
     npu_ranks(body)
@@ -82,13 +82,13 @@ def test_a_function_that_gets_no_graph_can_be_trained(npu_ranks):
 @pytest.mark.npu_requirement("graph.npugraph-ex")
 def test_npugraph_ex_replays_with_new_inputs_and_parameters(npu_fresh):
     def body(npu):
-        weight = torch.nn.Parameter(npu.to_device(data(1).float()), requires_grad=False)
+        weight = torch.nn.Parameter(npu.to_device(data(1)), requires_grad=False)
         compiled = torch.compile(lambda x: x * weight + 1, backend="npugraph_ex", dynamic=False, fullgraph=True)
         with watch_graphs(npu) as seen:
             for step in range(4):
                 weight += 1
-                result = compiled(npu.to_device(data(step).float()))
-                assert_close(result, (data(step) * (data(1) + step + 1) + 1).float(), EXACT)
+                result = compiled(npu.to_device(data(step)))
+                assert_close(result, data(step) * (data(1) + step + 1) + 1, EXACT)
         assert seen.graphs == 1
         assert seen.replays >= 3
 

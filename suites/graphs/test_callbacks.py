@@ -11,7 +11,7 @@ from npu_cts.fixtures import EXACT, SCHEDULES, assert_close, torch
 from npu_cts.suites.graphs.graphed import data
 
 pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_needs("whole-api")]
-with_dumps = pytest.mark.npu_needs("graph-tensor-dumps")
+with_dumps = pytest.mark.npu_needs("graph-tensor-dumps", "cann-8.5")
 PATIENCE_SECONDS = 10
 
 
@@ -19,7 +19,7 @@ PATIENCE_SECONDS = 10
 @pytest.mark.npu_requirement("graph.host-callbacks")
 def test_a_captured_callback_runs_in_each_replay_between_its_neighbours(npu_fresh, schedule):
     def body(npu):
-        counter, host, seen = npu.to_device(torch.zeros(1)), npu.empty_pinned([1]), []
+        counter, host, seen = npu.to_device(data(0)[:1]), npu.empty_pinned([1], torch.int32), []
         stream, graph = npu.Stream(), npu.NPUGraph()
 
         def times_ten(arguments):

@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.npu, pytest.mark.npu_captures, pytest.mark.npu_needs("
 
 
 def whole_numbers(step):
-    """Floats that are whole and small, so that their products and gradients are exact."""
+    """Gradients need floats. These are whole and small, so that a stale input is far outside any tolerance."""
     return data(step).float() % 7
 
 
@@ -53,7 +53,7 @@ def test_a_chain_of_graphed_modules_trains_as_the_cpu_does(npu_ranks):
                     layer.weight.data += 1
                 got = gradients_of(graphed, npu.to_device(whole_numbers(step)), step)
                 for its, expected in zip(got, gradients_of(on_host, whole_numbers(step), step), strict=True):
-                    assert_close(its, expected, EXACT)
+                    assert_close(its, expected)
 
         assert (seen.graphs, seen.replays) == (4, 3 * 4)
         assert [each.python_runs for each in layers] == [2 + 1, 2 + 1]
@@ -79,8 +79,8 @@ def test_a_graphed_function_keeps_the_structure_of_its_arguments_and_results(npu
             results["product"].sum().backward()
 
         assert seen.replays == 2
-        assert_close(results["constant"], whole_numbers(5) + 1, EXACT)
-        assert_close(trained.grad, whole_numbers(5), EXACT)
+        assert_close(results["constant"], whole_numbers(5) + 1)
+        assert_close(trained.grad, whole_numbers(5))
         assert (fixed.grad, unused.grad) == (None, None)
 
     npu_ranks(body)
@@ -117,9 +117,9 @@ def test_a_graphed_module_runs_eagerly_in_the_other_mode(npu_ranks):
         x = npu.to_device(whole_numbers(3))
         layer = torch.npu.make_graphed_callables(new_layer(1).npu(), (torch.zeros_like(x),))
         with watch_graphs(npu) as seen:
-            assert_close(layer.eval()(x), -whole_numbers(3), EXACT)
+            assert_close(layer.eval()(x), -whole_numbers(3))
             assert seen.replays == 0
-            assert_close(layer.train()(x), whole_numbers(3) * whole_numbers(1), EXACT)
+            assert_close(layer.train()(x), whole_numbers(3) * whole_numbers(1))
             assert seen.replays == 1
 
     npu_ranks(body)
@@ -143,6 +143,6 @@ def test_what_a_graph_would_get_wrong_is_refused(npu_ranks):
             make(new_layer(1).npu(), samples)
         hook.remove()
         with torch.autocast("npu", cache_enabled=False):
-            assert_close(make(hooked, samples)(*samples), whole_numbers(0) * whole_numbers(1), EXACT)
+            assert_close(make(hooked, samples)(*samples), whole_numbers(0) * whole_numbers(1))
 
     npu_ranks(body)

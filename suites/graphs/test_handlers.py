@@ -87,7 +87,7 @@ def lengths_of(ends):
     return dict.fromkeys(["actual_seq_qlen", "actual_seq_kvlen"], torch.tensor(ends))
 
 
-@with_attention
+@pytest.mark.npu_needs("training-attention")
 @with_handlers
 @pytest.mark.parametrize("cann", ["8.5.0", "9.1.0"])
 @pytest.mark.npu_requirement("graph.fusion-attention")
@@ -113,7 +113,7 @@ def test_both_passes_of_fusion_attention_are_captured_and_from_cann_9_1_on_updat
     npu_ranks(body, cann=cann)
 
 
-@with_attention
+@pytest.mark.npu_needs("training-attention")
 @with_handlers
 @pytest.mark.npu_requirement("graph.fusion-attention")
 def test_fusion_attention_with_no_lengths_takes_no_update(npu_ranks):

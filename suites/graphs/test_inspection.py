@@ -55,7 +55,7 @@ def test_entering_a_capture_empties_the_cache_and_collects_no_garbage(npu_fresh)
     npu_fresh(body, env=only(None) | {"TORCH_NPUGRAPH_GC": None})
 
 
-@whole_api
+@pytest.mark.npu_needs("cann-8.5")
 @pytest.mark.npu_requirement("graph.dump")
 def test_a_dump_has_more_tasks_for_a_longer_graph_and_leaves_it_as_it_was(npu_ranks, tmp_path):
     def body(npu):

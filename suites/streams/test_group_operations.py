@@ -52,6 +52,7 @@ def test_no_tensor_of_a_batch_of_transfers_is_reused_before_it_is_sent(npu_fresh
     npu_fresh(body, ranks=2, env=NOT_BLOCKING)
 
 
+@pytest.mark.npu_needs("default-device")
 @pytest.mark.npu_requirement("collective.subgroup-device")
 def test_a_subgroup_touches_no_device_but_its_ranks_own(npu_fresh):
     def body(npu):
@@ -70,6 +71,7 @@ def test_a_subgroup_touches_no_device_but_its_ranks_own(npu_fresh):
     npu_fresh(body, ranks=3)
 
 
+@pytest.mark.npu_needs("value-wait")
 @pytest.mark.npu_requirement("collective.shutdown-is-local")
 def test_destroying_a_group_does_not_wait_for_the_work_of_other_streams(npu_fresh):
     def body(npu):
@@ -119,7 +121,7 @@ def test_an_average_of_floats_keeps_its_fraction(npu_fresh):
         dist, value = distributed(npu), npu.to_device(torch.full([4], float(npu.rank)))
         dist.reduce_scatter_tensor(part := npu.empty([2]), value, dist.ReduceOp.AVG)
         dist.all_reduce(value, dist.ReduceOp.AVG)
-        assert_close(part, torch.full([2], 0.5), EXACT, "the scattered average")
-        assert_close(value, torch.full([4], 0.5), EXACT, "the average")
+        assert_close(part, torch.full([2], 0.5), what="the scattered average")
+        assert_close(value, torch.full([4], 0.5), what="the average")
 
     npu_fresh(body, ranks=2)

@@ -35,8 +35,8 @@ class Entry(NamedTuple):
 
 
 ENTRIES = [Entry(**match.groupdict()) for match in ENTRY.finditer(PAGE)]
-# A forked worker shares the session's machine, so it cannot have another chip or CANN.
-NEEDS_ITS_OWN_MACHINE = re.compile("--chip|--cann")
+# A forked worker shares the session's machine, so it cannot have another chip or CANN. Nor may it fork or exit.
+NEEDS_ITS_OWN_RUN = re.compile(r"--chip|--cann|os\.fork|os\._exit")
 
 
 def test_the_page_has_a_script_for_each_defect():
@@ -48,7 +48,7 @@ def on_this_release(forked):
     """CI runs them all on its newest release, and on the older one those that the newest lacks."""
     for entry in ENTRIES:
         releases = releases_that_show(entry.name)
-        if RELEASE in releases and not (forked and NEEDS_ITS_OWN_MACHINE.search(entry.command)):
+        if RELEASE in releases and not (forked and NEEDS_ITS_OWN_RUN.search(entry.command + entry.script)):
             marks = [] if NEWEST_IN_CI in releases else [pytest.mark.deferring_wheel]
             yield pytest.param(entry, id=entry.name, marks=marks)
 

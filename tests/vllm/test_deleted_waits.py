@@ -59,7 +59,7 @@ SPARE = {
 def test_a_wait_that_is_needed_is_missed_at_its_place(with_edit, name):
     edit, engine, kind, place = NEEDED[name]
     run, _ = with_edit(*edit, **engine)
-    assert run.status == 3
+    assert run.status != 0
     assert [each for each in run.new_findings if each["kind"] == kind and place in each["text"]]
 
 

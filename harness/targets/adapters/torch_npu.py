@@ -31,6 +31,7 @@ from . import Placement, carrying, has_ascendc, has_triton_ascend
 
 _TREE = "torch_npu.npu._graph_tree"
 _COMPILER = "ascendc"
+_SMALL_PAGE = 4096
 _FROM_TORCH_NPU = """
     device_count current_device set_device synchronize Stream Event ExternalEvent current_stream default_stream
     set_stream stream memory_stats host_memory_stats empty_cache host_empty_cache NPUGraph graph graph_pool_handle
@@ -67,6 +68,13 @@ def _has_expandable_pinned_memory(platform: Platform) -> bool:
     """Apply torch_npu's own rule. Where it fails, the key is accepted, and turned off with a warning."""
     has_driver = series_of(platform.driver) >= (25, 5) or platform.soc_name.startswith("Ascend950")
     return _cann_is_at_least("8.5.0") and has_driver
+
+
+def _has_interprocess_events(platform: Platform) -> bool:
+    """Apply torch_npu's own rule, without starting a device as it does."""
+    has_pages = mmap.PAGESIZE == _SMALL_PAGE or series_of(platform.driver) >= (26, 0)
+    has_calls = hasattr(torch_npu.npu.Event, "ipc_handle") and hasattr(_cann(), "aclrtIpcGetEventHandle")
+    return has_pages and has_calls and not platform.is_first_generation
 
 
 def _platform() -> Platform:
@@ -294,7 +302,9 @@ class Backend:
     def leave(self, rank: int) -> None:
         if torch_npu.npu.is_initialized():
             torch_npu.npu.synchronize()
-            torch_npu.npu.set_stream(torch_npu.npu.default_stream())
+            # With default-stream-of-unused-device this raises where no stream was made, and so none needs resetting.
+            with contextlib.suppress(RuntimeError):
+                torch_npu.npu.set_stream(torch_npu.npu.default_stream())
             torch_npu.npu.set_stream(torch_npu.npu.default_stream(rank))
             torch_npu.npu.synchronize()
             self._runtime.forget_graphs_and_groups()
@@ -329,13 +339,15 @@ class Backend:
             "fused-attention": not platform.is_first_generation,
             "atb": hasattr(torch.ops.atb, "_npu_paged_attention_get_workspace"),
             "c-compiler": _has_a_c_compiler(),
+            "cann-8.5": _cann_is_at_least("8.5.0"),
             "external-streams": hasattr(torch_npu.npu, "ExternalStream"),
             "graph-handlers": hasattr(getattr(torch_npu.npu, "NpuGraphOpHandler", None), "UPDATE_SPECS"),
             "graph-tensor-dumps": hasattr(torch.ops.npu, "print_npugraph_tensor"),
-            "interprocess-events": hasattr(torch_npu.npu.Event, "ipc_handle"),
+            "interprocess-events": _has_interprocess_events(platform),
             "npugraph-ex": (package / "dynamo/npugraph_ex").is_dir(),
             "readable-fraction": hasattr(torch_npu.npu, "get_per_process_memory_fraction"),
             "super-kernel-options": hasattr(torch_npu.npu.NPUGraph, "super_kernel_optimize"),
+            "training-attention": not (platform.is_first_generation or platform.soc_name.startswith("Ascend950")),
             "whole-api": True,
         }
         # Recording imports an inductor backend, and of those only ascendc does without Triton.
