@@ -302,10 +302,10 @@ class Backend:
     def leave(self, rank: int) -> None:
         if torch_npu.npu.is_initialized():
             torch_npu.npu.synchronize()
-            # With default-stream-of-unused-device this raises where no stream was made, and so none needs resetting.
-            with contextlib.suppress(RuntimeError):
-                torch_npu.npu.set_stream(torch_npu.npu.default_stream())
-            torch_npu.npu.set_stream(torch_npu.npu.default_stream(rank))
+            torch_npu.npu.set_stream(torch_npu.npu.default_stream())
+            # Asking from another device could meet the known defect default-stream-of-unused-device.
+            torch_npu.npu.set_device(rank)
+            torch_npu.npu.set_stream(torch_npu.npu.default_stream())
             torch_npu.npu.synchronize()
             self._runtime.forget_graphs_and_groups()
 
