@@ -39,7 +39,8 @@ class Trials:
         """Run this job's share of the cases with no mutant, each in new workers."""
         yield AT_IMPORT, Trace(0, self._at_import)
         for name, case in list(self._cases.items())[job::jobs]:
-            self._injector.seed(None)
+            # It gets no more patience than a mutant does, or a slow case would later pass for a catch.
+            self._injector.seed(_IMPATIENT)
             began = time.monotonic()
             if failure := self._injector.failure_of(case):
                 raise SetupError(f"{name} fails with no mutant: {failure}")
