@@ -77,20 +77,18 @@ def test_a_dump_has_more_tasks_for_a_longer_graph_and_leaves_it_as_it_was(npu_ra
     npu_ranks(body)
 
 
-BAD_OPTIONS = {
-    "no-dict": ("optimize_options param must be dict", [1], None),
-    "unknown": ("key: 'fast'", {"preload_code": 1, "fast": 1}, None),
-    "type": ("'split_mode'. must be int", {"split_mode": "1"}, None),
-    "element": (r"'dcci_disable_on_kernel'.\[1\] must be str", {"dcci_disable_on_kernel": ["add", 1]}, None),
-    "inner-key": ("sub_key 'fast'", {"aggressive_opt_strategies": {"task_breaker_bypass": 1, "fast": 1}}, None),
-    "inner-type": (
-        "'task_breaker_bypass'. must be int",
-        {"aggressive_opt_strategies": {"task_breaker_bypass": ""}},
-        None,
-    ),
-    "debug": ("key: 'preload_code'", {"preload_code": 1}, {"debug_sync_all": 1, "preload_code": 1}),
-    "only-debug": ("debug_options param must be dict", None, "all"),
-}
+LISTED, NESTED = "dcci_disable_on_kernel", "aggressive_opt_strategies"
+BAD_OPTIONS = [
+    ("optimize_options param must be dict", [1], None),
+    ("key: 'fast'", {"preload_code": 1, "fast": 1}, None),
+    ("'split_mode'. must be int", {"split_mode": "1"}, None),
+    ("key: 'preload_code'", {"preload_code": 1}, {"debug_sync_all": 1, "preload_code": 1}),
+    ("debug_options param must be dict", None, "all"),
+    # Early releases have no such options, and name the key itself.
+    (rf"\[1\] must be str|key: '{LISTED}'", {LISTED: ["add", 1]}, None),
+    (f"sub_key 'fast'|key: '{NESTED}'", {NESTED: {"task_breaker_bypass": 1, "fast": 1}}, None),
+    (f"'task_breaker_bypass'. must be int|key: '{NESTED}'", {NESTED: {"task_breaker_bypass": ""}}, None),
+]
 
 
 @pytest.mark.npu_needs("super-kernel-options")
@@ -100,7 +98,7 @@ def test_bad_options_for_a_super_kernel_are_refused_by_name(npu_ranks):
         x, graph = npu.to_device(data(0)), npu.NPUGraph()
         with npu.graph(graph):
             x += 1
-        for fragment, optimising, debugging in BAD_OPTIONS.values():
+        for fragment, optimising, debugging in BAD_OPTIONS:
             with pytest.raises(RuntimeError, match=fragment):
                 graph.super_kernel_optimize(optimising, debugging)
         for mark in (torch.ops.npu.super_kernel_scope_begin, torch.ops.npu.super_kernel_scope_end):

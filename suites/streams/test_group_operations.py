@@ -10,6 +10,8 @@ from npu_cts.suites.allocators.conf import state_at
 from npu_cts.suites.streams.shares import share_of
 
 pytestmark = [pytest.mark.npu, pytest.mark.npu_needs("whole-api")]
+SHUTDOWN_SECONDS = 20
+"""A card may take some seconds to destroy a communicator."""
 
 
 def distributed(npu):
@@ -81,7 +83,7 @@ def test_destroying_a_group_does_not_wait_for_the_work_of_other_streams(npu_fres
         latch, opener = npu.ExternalEvent(), npu.Stream()
         latch.wait(held)
         # A shutdown that waits for the held stream is let go by this, so that it cannot hang a card.
-        rescue = threading.Timer(1.5, latch.record, [opener])
+        rescue = threading.Timer(SHUTDOWN_SECONDS, latch.record, [opener])
         rescue.start()
         group.shutdown()
         is_still_held = not held.query()
