@@ -59,7 +59,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def checked(project):
-    """Return the command and the variables that run a program under the checker, with the findings in a file."""
+    """Keep the project on loopback, and return the command that checks a program and writes its findings to a file."""
     project.environment |= ON_LOOPBACK | {"VLLM_CACHE_ROOT": str(project.folder / "cache"), "OMP_NUM_THREADS": "1"}
     return "npu-cts", "emulate", "--check", "--suppress", KNOWN_RACES, "--findings", "findings.json"
 

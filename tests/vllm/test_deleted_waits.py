@@ -18,10 +18,8 @@ def with_edit(project, tiny, generate):
     """Run the tiny Llama on a copy in which one line differs. No line moves, so findings name the original's."""
 
     def run(file, line, old, new="pass", **engine):
-        original, copy = (
-            Path(importlib.util.find_spec("vllm_ascend").origin).parent,
-            project.folder / "edited/vllm_ascend",
-        )
+        original = Path(importlib.util.find_spec("vllm_ascend").origin).parent
+        copy = project.folder / "edited/vllm_ascend"
         shutil.copytree(original, copy, copy_function=os.symlink)
         lines = (original / file).read_text().splitlines(keepends=True)
         assert old in lines[line - 1]

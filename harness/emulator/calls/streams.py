@@ -14,8 +14,9 @@ _EXTERNAL_EVENT, _INTERPROCESS_EVENT = 0x20, 0x40
 _POOLED_STREAM = 0x03
 """The flags of torch_npu's own streams: fast launch and fast synchronisation."""
 _PROGRESS_EVENT = 0x02
-_AWAITABLE_EVENT = 0x01 | 0x04
 """The flags of the events of torch_npu's allocators, and of none that a program can ask for."""
+_AWAITABLE_EVENT = 0x01 | 0x04
+"""A stream can wait only for an event that has one of these flags."""
 
 
 @serves("aclrtCreateStream", "aclrtCreateStreamWithConfig")

@@ -46,6 +46,7 @@ def _call(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
     device = tensors[0].device if tensors else torch.device("npu")
     results, fresh = _results(operator, args, kwargs, device) if schema.returns else (None, [])
     call = tree_map_only(torch.Tensor, _view, (name, args, kwargs, fresh, written))
+    # Asking for the stream's handle lets torch_npu's own queue drain, which keeps the order. The device does not wait.
     stream = torch.get_device_module("npu").current_stream(device).npu_stream
     launch(name, "npu_cts_launch_stand_in", base64.b64encode(pickle.dumps(call)), stream=stream)
     return results

@@ -1,6 +1,7 @@
 """The operations of Triton IR that touch no memory and have no region. The interpreter casts each result."""
 
 import ast
+import functools
 import operator
 import re
 from collections.abc import Callable
@@ -104,7 +105,9 @@ def _compare_floats(operation: Operation, a: Array, b: Array) -> Array:
     return has_nan if test is _FLOAT_TESTS[-1] else test(a, b) | has_nan
 
 
+@functools.lru_cache(maxsize=4096)
 def _constant(operation: Operation) -> Array:
+    """Every program of a grid asks for it again, so it is parsed once. The array is read-only."""
     text = re.findall(r"value = (?:dense<([^>]*)>|([^\s}]+))", operation.attributes)[0]
     value, element = ast.literal_eval("".join(text).replace("true", "1").replace("false", "0")), operation.type.element
     if "0x" in "".join(text):  # Infinities and NaN are printed as their bits.

@@ -48,6 +48,8 @@ class InterpretedKernel:
         given = others[len(others) - len(self._is_parameter) :]
         arguments = [self._described(each) for each, wanted in zip(given, self._is_parameter, strict=True) if wanted]
         call = json.dumps([self.name, [int(x), int(y), int(z)], arguments])
+        # Asking for a stream's handle lets torch_npu's own queue drain, which keeps the order.
+        _ = torch.get_device_module("npu").current_stream().npu_stream
         launch(self.name, "npu_cts_launch_triton_kernel", self._generic.encode(), call.encode(), stream=stream)
 
     def _described(self, argument: Any) -> Any:
