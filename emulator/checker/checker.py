@@ -1,10 +1,12 @@
 """The checker. It follows a run, and finds the accesses that another legal order would swap, or that come too late."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from ..device.address_space import is_shared
 from ..device.blocks import BlockEvent
 from ..device.clocks import Capture, HostTrack, Stamp, Track
 from ..device.findings import Finding, Origin
@@ -101,7 +103,8 @@ class Checker(Observer):
         if task and task.is_collective and stream.track.is_anonymous:
             stream.track.rename("a process group's stream", is_process_groups=True)
         if origin and origin.moment:
-            self._lifetimes_of(stream).catch_up(stream.card, next(self._issues), origin.moment)
+            track = stream.track
+            self._hosts[track.host].lifetimes.catch_up(track.card, next(self._issues), origin.moment)
 
     def task_queue_emptied(self, track: HostTrack, card: int | None) -> None:
         self._hosts[track].lifetimes.catch_up(card, next(self._issues))
@@ -152,9 +155,6 @@ class Checker(Observer):
             if other is not host and other not in host.peers:
                 host.peers.append(other)
                 other.peers.append(host)
-                # One may write a block of the other's before that has even been told of.
-                host.unwritten.give_up()
-                other.unwritten.give_up()
 
     def issued(self, stream: Stream, task: Task, origin: Origin | None) -> None:
         host = self._hosts[stream.track.host]
@@ -231,11 +231,19 @@ class Checker(Observer):
 
     def run(self, participants: Sequence[Stream], work: Callable[[Memory], None]) -> None:
         """Do the work of the tasks at the head of these streams. Only a collective has more than one."""
-        task = participants[0].queue[0]
+        first = participants[0]
+        task = first.queue[0]
         parts: list[TrialPart] = []
         if task.follows_pointers and not task.pinned:
-            return self._run_and_then_judge(participants[0], work)
-        stamps = [self._begin(stream, None, parts) for stream in participants]
+            return self._run_and_then_judge(first, work)
+        if len(participants) == 1:
+            self._begin(first, None, parts)
+        else:
+            stamps = [self._begin(stream, None, parts) for stream in participants]
+            # The last stamp is the latest. Once it has taken in all the others, it can stand for them.
+            participants[-1].track.now = everyones = functools.reduce(Stamp.after, reversed(stamps))
+            for stream in participants[:-1]:
+                stream.track.now = stream.track.now.after(everyones)
         if task.pinned:
             pinned = self._hosts[participants[0].track.host].pinned
             intact = pinned.intact_under([span for span in task.pinned if span in task.writes])
@@ -248,8 +256,6 @@ class Checker(Observer):
             work(self._memory)
         for stream in participants:
             stream.issues.popleft()
-            for stamp in stamps if len(stamps) > 1 else ():
-                stream.track.now = stream.track.now.after(stamp)
 
     def explains_fault(self, stream: Stream) -> bool:
         """The stream's next task touches memory that is gone. Tell whether a freed block accounts for that."""
@@ -270,8 +276,12 @@ class Checker(Observer):
 
     def abandoned(self, stream: Stream, has_failed: bool) -> None:
         host = self._hosts.get(stream.track.host)
-        if host and stream.issues:
-            host.unwritten.give_up()  # What the dropped tasks would have written is no fault of those that read it.
+        # What the dropped tasks would have written is no fault of those that read it.
+        for each in (host, *host.peers) if host and stream.issues else ():
+            if has_failed:
+                each.unwritten.give_up()
+            else:
+                each.unwritten.start_afresh()
         stream.issues.clear()
         if host and has_failed:
             host.failed_at = min(host.failed_at, next(self._issues))
@@ -309,12 +319,11 @@ class Checker(Observer):
         operation = Operation(task.name, issue.origin, issue.number, stamp, task.captured_at, blocks, task.capture)
         freed = host.lifetimes.freed_blocks(operation, task) if task.blocks else ()
         reads, writes = touched or (task.reads, task.writes)
-        if (
-            (narrow := (task if is_plain else task.kernel).narrow)
-            and not task.pinned
-            and (picked := narrow(self._memory))
-        ):
+        narrow, has_picks = (task if is_plain else task.kernel).narrow, False
+        if narrow and not task.pinned and (picked := narrow(self._memory)):
             reads, writes = ([part for span in its for part in picked.get(span, (span,))] for its in (reads, writes))
+        if narrow or touched:
+            has_picks = any(span.picks for span in (*reads, *writes))
         follows_bytes = host.unwritten.is_on and not task.only_orders
         if follows_bytes and (part := host.unwritten.began(operation, task, () if freed else reads, writes)):
             parts.append(part)
@@ -323,17 +332,21 @@ class Checker(Observer):
         if freed:
             # That is the bug, and races with the block's next tensors would only repeat it.
             reads, writes = ([s for s in its if not any(e.block.holds(s) for e in freed)] for its in (reads, writes))
-        # A task group is no allocator's memory, so an update cannot be a reuse.
-        reusable_after = stamp if task.patches_group else issue.seen_by_housekeeping
-        found = self._touch(
-            host, operation, reads, writes, task.pinned, reusable_after, issue.heard, issue.known_to_process
-        )
+        found: Sequence[Mistake] = ()
+        if not host.peers and host.history.is_all_before(stamp):
+            host.history.add(operation, reads, writes, not has_picks)
+        else:
+            # A task group is no allocator's memory, so an update cannot be a reuse.
+            reusable_after = stamp if task.patches_group else issue.seen_by_housekeeping
+            found = self._touch(
+                host, operation, reads, writes, task.pinned, reusable_after, issue.heard, issue.known_to_process
+            )
         if task.vector_cores and issue.number < host.failed_at:
-            found += self._report(host.vector_cores.began(operation, task, task.vector_cores))
+            found = [*found, *self._report(host.vector_cores.began(operation, task, task.vector_cores))]
         if freed:
-            found += self._report(freed)
+            found = [*found, *self._report(freed)]
         if task.pinned:
-            found += self._report_rewrites(host, host.pinned.began(issue, operation))
+            found = [*found, *self._report_rewrites(host, host.pinned.began(issue, operation))]
         if issue in host.lifetimes.suspects_of_task and issue.number < host.failed_at:
             host.lifetimes.began(issue, stamp)
         self._timeline.add(operation, awaited, found)
@@ -389,10 +402,8 @@ class Checker(Observer):
     ) -> list[Mistake]:
         """Add the accesses to the history, and report the races with those that are there."""
         if host.peers:
+            self._tell_peers_of(host, writes)
             reads, writes = (list(map(self._memory.original, spans)) for spans in (reads, writes))
-        elif host.history.is_all_before(operation.stamp):
-            host.history.add(operation, reads, writes)
-            return []
         accesses = [Access(operation, span, True) for span in writes]
         accesses += [Access(operation, span, False) for span in reads if span not in writes]
         races = []
@@ -409,16 +420,21 @@ class Checker(Observer):
                     races.append(Race.between(earlier, access))
                 elif race := self._race_between_threads(host, earlier, access):
                     races.append(race)
-            for peer in host.peers:
+            for peer in host.peers if is_shared(access.span.address) else ():
                 # Processes talk through pipes, which we do not see. So all that a peer had waited for counts.
                 for earlier in peer.history.unordered(access.span, operation.stamp, with_reads=access.writes):
                     if not any(each.follows(earlier.operation.stamp) for each in heard):
                         races.append(Race.between(earlier, access))
-        host.history.add(operation, reads, writes)
+        host.history.add(operation, reads, writes, may_wait=False)
         if not races:
             return []
         failed_at = min(each.failed_at for each in (host, *host.peers))
         return self._report([each for each in races if each.second.operation.issued < failed_at])
+
+    def _tell_peers_of(self, host: HostState, writes: Sequence[Span]) -> None:
+        shared = [shown for span in writes for shown in self._memory.shared_views(span)]
+        for peer in host.peers:
+            peer.unwritten.written_by_a_peer(shared)
 
     def _race_between_threads(self, host: HostState, earlier: Access, access: Access) -> Race | None:
         """Another thread has waited for the earlier access. An allocator's lock is a hand-over too, for its block."""

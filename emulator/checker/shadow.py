@@ -55,6 +55,15 @@ class Shadow:
         index = bisect.bisect_right(self._ends, span.address)
         return index < len(self._ends) and self._stretches[index].start < span.address + span.size
 
+    def touched_among(self, spans: Sequence[Span]) -> list[Span]:
+        """Return those of the spans that `touches` holds for. Every task asks, so this saves a call for each."""
+        ends, stretches, touched = self._ends, self._stretches, []
+        for span in spans:
+            index = bisect.bisect_right(ends, span[0])
+            if index < len(ends) and stretches[index].start < span[0] + span[1]:
+                touched.append(span)
+        return touched
+
     def within(self, span: Span) -> Iterator[Stretch]:
         """Yield the parts of stretches that have doubtful bytes of the span."""
         for piece in pieces_of(span):
@@ -69,11 +78,13 @@ class Shadow:
 
     def replace(self, start: int, end: int, stretches: Sequence[Stretch] = ()) -> None:
         """Make the range sound but for these stretches, which lie in it in order."""
-        first, last = self._range(start, end)
-        ends_alike = last - first == 1 == len(stretches) and self._ends[first] == end == stretches[0].end
-        if ends_alike and self._stretches[first].start >= start:  # This is so each time that a block is used again.
+        # Each time that a block is used again, its one stretch is replaced by another with the same end.
+        first = bisect.bisect_right(self._ends, start)
+        ends_alike = len(stretches) == 1 and first < len(self._ends) and self._ends[first] == end == stretches[0].end
+        if ends_alike and self._stretches[first].start >= start:
             self._stretches[first] = stretches[0]
             return
+        first, last = self._range(start, end)
         new = list(stretches)
         if first < last:
             if (head := self._stretches[first]).start < start:
@@ -99,7 +110,7 @@ class Shadow:
         self._ends = [stretch.end for stretch in self._stretches]
 
     def paint(self, piece: Span, new: Stretch | None) -> None:
-        """Give the piece's own bytes the states of `new`, which covers its whole range, or make them sound."""
+        """Make the piece's own bytes sound but for `new`, which covers its whole range if the piece has holes."""
         start, end = piece.address, piece.address + piece.size
         if not (piece.steps or piece.picks) or not self.touches(piece):
             return self.replace(start, end, [new] if new else ())
@@ -135,8 +146,7 @@ def mask_of(piece: Span) -> Mask | None:
     if not piece.steps:
         return None
     mask = numpy.zeros(piece.size, bool)
-    shape, strides = zip(*piece.steps, strict=True)
-    numpy.lib.stride_tricks.as_strided(mask, shape, strides)[...] = True
+    piece.view_in(mask)[...] = True
     return mask
 
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..device.clocks import Stamp, Track
-from .history import Operation
+from ..device.findings import Origin
+from .history import Operation, place_in_words
 from .mistakes import Mistake
 
 _MICROSECONDS_PER_TICK = 10
@@ -18,7 +19,7 @@ class Timeline:
 
     def __init__(self, capacity: int) -> None:
         # Not the stamps, whose clocks would make a long timeline large.
-        self._entries: deque[tuple[int, Track, str, str | None, Sequence[int], Sequence[Mistake]]]
+        self._entries: deque[tuple[int, Track, str, Origin | None, Origin | None, Sequence[int], Sequence[Mistake]]]
         self._entries = deque(maxlen=capacity)
         self._added = 0
 
@@ -27,9 +28,8 @@ class Timeline:
         if self._entries.maxlen == 0:
             return
         ticks = [each.tick for each in awaited] if awaited else ()
-        self._entries.append(
-            (operation.stamp.tick, operation.stamp.track, operation.name, operation.place, ticks, mistakes or ())
-        )
+        track, tick, _ = operation.stamp
+        self._entries.append((tick, track, operation.name, operation.origin, operation.captured_at, ticks, mistakes))
 
     def clear(self) -> None:
         self._entries.clear()
@@ -39,7 +39,7 @@ class Timeline:
         """Return the timeline, with the `unfinished` tasks drawn after its end."""
         entries = list(self._entries)
         end = entries[-1][0] + 1 if entries else 0
-        entries += [(end + index, track, name, None, (), ()) for index, (track, name) in enumerate(unfinished)]
+        entries += [(end + index, track, name, None, None, (), ()) for index, (track, name) in enumerate(unfinished)]
         places = _places_of(track for _, track, *_ in entries)
         events: list[dict[str, Any]] = []
         for track, place in places.items():
@@ -49,10 +49,11 @@ class Timeline:
 
         spots = {tick: {**places[track], "ts": tick * _MICROSECONDS_PER_TICK} for tick, track, *_ in entries}
         arrows = itertools.count(1)
-        for tick, _, name, origin, awaited, mistakes in entries:
+        for tick, _, name, origin, captured_at, awaited, mistakes in entries:
             findings = [each.finding() for each in mistakes if each.is_reported]
             texts = "\n\n".join(each.text for each in findings)
-            details = {key: text for key, text in (("line", origin), ("finding", texts)) if text}
+            line = place_in_words(origin, captured_at)
+            details = {key: text for key, text in (("line", line), ("finding", texts)) if text}
             label = f"{findings[0].kind.upper()}: {name}" if findings else name
             events.append({"ph": "X", "name": label, **spots[tick], "dur": _MICROSECONDS_PER_TICK - 1, "args": details})
             for source in filter(spots.__contains__, awaited):

@@ -136,15 +136,16 @@ class _Input:
     """The bytes of a doubt in memory, as they really are and as they are in each world."""
 
     def __init__(self, memory: Memory, doubt: Doubt) -> None:
-        stretch, element = doubt.stretch, _contents(doubt.dtype)
+        stretch = doubt.stretch
         self.bytes = memory.array(Span(stretch.start, stretch.end - stretch.start))
         self.real = self.bytes.copy()
-        self.mask: Mask | bool = True if stretch.states is None else stretch.states != 0
-        skipped = (stretch.start - doubt.access.span.address) % element.shape[1]
-        count = -(-(skipped + len(self.real)) // element.shape[1])
+        self.mask: Mask | bool = True if stretch.states is None or stretch.states.all() else stretch.states != 0
         if stretch.worlds is not None and stretch.states is not None and not doubt.has(UNWRITTEN):
             self.worlds = stretch.worlds
             return
+        element = _contents(doubt.dtype)
+        skipped = (stretch.start - doubt.access.span.address) % element.shape[1]
+        count = -(-(skipped + len(self.real)) // element.shape[1])
         self.worlds = numpy.tile(element, count)[:, skipped : skipped + len(self.real)]
         if stretch.states is not None:
             if stretch.worlds is not None:
@@ -159,6 +160,13 @@ class _Output:
         self.before = self.bytes.copy()
         self.mask: Mask | bool = True if (mask := mask_of(piece)) is None else mask
         self.worlds: Bytes = numpy.empty((WORLDS, piece.size), numpy.uint8)
+
+
+def _put(target: Bytes, source: Bytes, mask: Mask | bool) -> None:
+    if mask is True:
+        target[:] = source
+    else:
+        numpy.copyto(target, source, where=mask)
 
 
 class Trial:
@@ -213,27 +221,41 @@ class Trial:
                     output.worlds[world] = output.worlds[like]
                 outcomes[world] = outcomes[like]
                 return True
-        rounded, generator, log = self._memory.rounded, torch.get_rng_state(), UndoLog(self._most_steps)
+        memory, task = self._memory, self._task
+        rounded, generator = memory.rounded, None if task.is_pure else torch.get_rng_state()
         try:
-            self._memory.rounded = rounded.fork()
+            memory.rounded = rounded.fork()
             for given in self._inputs:
-                numpy.copyto(given.bytes, given.worlds[world], where=given.mask)
-            with self._memory.logging_to(log):
-                self._task.compute(self._memory)
-            outcomes[world] = self._task.outcome
-            for output in self._outputs:
-                output.worlds[world] = output.bytes
+                _put(given.bytes, given.worlds[world], given.mask)
+            if task.follows_pointers:
+                self._compute_and_undo(world)
+            else:
+                self._compute(world)
+            outcomes[world] = task.outcome
         except Exception as error:
             return is_model_gap(error)
         finally:
-            log.undo()  # A kernel that follows pointers may have written elsewhere in this world.
-            self._memory.rounded = rounded
-            torch.set_rng_state(generator)
+            memory.rounded = rounded
+            if generator is not None:
+                torch.set_rng_state(generator)
             for output in self._outputs:
-                numpy.copyto(output.bytes, output.before, where=output.mask)
+                _put(output.bytes, output.before, output.mask)
             for given in self._inputs:
-                numpy.copyto(given.bytes, given.real, where=given.mask)
+                _put(given.bytes, given.real, given.mask)
         return True
+
+    def _compute(self, world: int) -> None:
+        self._task.compute(self._memory)
+        for output in self._outputs:
+            output.worlds[world] = output.bytes
+
+    def _compute_and_undo(self, world: int) -> None:
+        """A kernel that follows pointers may write elsewhere in this world."""
+        with self._memory.logging_to(log := UndoLog(self._most_steps)):
+            try:
+                self._compute(world)
+            finally:
+                log.undo()
 
     def _report_index(self, doubts: Sequence[Doubt]) -> None:
         self._suspect(UnwrittenBytes(doubts[0].stretch.source, doubts[0].access, Decided.INDEX))
@@ -253,9 +275,14 @@ class Trial:
         states = (differs * numpy.uint8(COMPUTED) - (differs & is_copy)).repeat(min(size, 8))
         has_computed = bool((states == COMPUTED).any())
         start = output.piece.address
-        return Stretch(
+        whole = Stretch(
             start, start + len(states), self._source(has_computed), states, output.worlds if has_computed else None
         )
+        if output.mask is not True:
+            return whole
+        # Padding mostly lies in one run. A stretch of just that run needs no mask, and no read beside it meets it.
+        first, last = int(differs.argmax()), len(differs) - int(differs[::-1].argmax())
+        return whole.part(start + first * min(size, 8), start + last * min(size, 8))
 
     def _copies_in(self, output: _Output, worlds: Bytes) -> Mask | bool:
         """Return which elements are mere copies of unwritten ones, and so are unwritten themselves."""
@@ -267,7 +294,9 @@ class Trial:
         # The Triton interpreter holds some floats in a wider type, which changes a NaN even in a mere copy.
         first = int(self._task.follows_pointers)
         contents = _contents(output.dtype).view(worlds.dtype)
-        unchanged: Mask = (worlds[first:, :, None] == contents[first:, None]).any(2).all(0)
+        unchanged: Mask = (worlds[first] == contents[first, :, None]).any(0)
+        if unchanged.any():
+            unchanged &= (worlds[first + 1 :, None] == contents[first + 1 :, :, None]).any(1).all(0)
         return unchanged
 
     def _source(self, has_computed: bool) -> Source:

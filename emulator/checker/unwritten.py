@@ -3,7 +3,7 @@
 The allocator runs ahead of the device. So a block's bytes become unwritten when the first task that names it runs.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy
@@ -24,6 +24,8 @@ class UnwrittenMemory:
     def __init__(self, blocks: Blocks, mistakes: Mistakes) -> None:
         self.is_on = False
         self._has_given_up = False
+        self._first_moment = 0
+        """Blocks that were made before this moment are taken to be written."""
         self._blocks = blocks
         self._mistakes = mistakes
         self._shadow = Shadow()
@@ -38,6 +40,19 @@ class UnwrittenMemory:
     def give_up(self) -> None:
         """From now on not every write will be seen."""
         self.is_on, self._has_given_up, self._shadow = False, True, Shadow()
+
+    def start_afresh(self) -> None:
+        """Some writes will never be seen, but they are all to blocks that have been made by now."""
+        moments = (event.moment for events in self._blocks.pending.values() for event in events)
+        self._shadow, self._first_moment = Shadow(), max([self._blocks.latest_moment, *moments]) + 1
+
+    def written_by_a_peer(self, spans: Iterable[Span]) -> None:
+        """Another process has written these bytes, perhaps before any task of ours has named their block."""
+        for span in spans:
+            if any(stretch.worlds is not None for stretch in self._shadow.within(span)):
+                self._shadow.forget_computed()  # What stays would not fit what the other worlds have computed.
+            self._shadow.make_sound(span)
+            self._note_stray(span)
 
     @property
     def has_suspects(self) -> bool:
@@ -58,19 +73,15 @@ class UnwrittenMemory:
                 shadow.make_sound(task.writes[0])
         elif self.is_on:
             # The call has overtaken torch_npu's queue if the allocator's news of its block still waits there.
-            is_early = any(
-                event.size and span.overlaps(Span(event.address, event.size))
-                for pending in self._blocks.pending.values()
-                for event in pending
-                for span in (*task.reads, *task.writes)
-            )
+            unknown = self._blocks.not_yet_known(None, 0)
+            is_early = any(span.overlaps(block) for span in (*task.reads, *task.writes) for block in unknown)
             self.began(replace(operation, origin=None) if is_early else operation, task, task.reads, task.writes)
 
     def began(
         self, operation: Operation, task: Task, reads: Sequence[Span], writes: Sequence[Span]
     ) -> TrialPart | None:
         """Take the task's writes for sound. If it computes on doubtful bytes, return what a trial of it needs."""
-        shadow, doubtful = self._shadow, None
+        shadow = self._shadow
         moment = operation.origin.moment if operation.origin else 0
         blocks = task.used_blocks if operation.capture else operation.blocks
         for block in blocks:
@@ -81,15 +92,13 @@ class UnwrittenMemory:
                 self._open(block, operation, moment, writes[0].size if is_filled else 0)
         if not moment or task.follows_pointers or task.group or len(blocks) < len(task.reads) + len(task.writes):
             self._note_strays(task.kernel, blocks if moment else (), writes)
-        for span in reads:
-            if shadow.touches(span):
-                doubtful = [span for span in reads if shadow.touches(span) and span not in task.pinned]
-                break
+        if not (shadow.touched_among((*reads, *writes)) or task.is_collective):
+            return None
+        doubtful = [span for span in shadow.touched_among(reads) if span not in task.pinned]
         if doubtful or task.is_collective:
-            return self._follow(operation, task.kernel, doubtful or (), writes)
-        for span in writes:
-            if shadow.touches(span):
-                shadow.make_sound(span)
+            return self._follow(operation, task.kernel, doubtful, writes)
+        for span in shadow.touched_among(writes):
+            shadow.make_sound(span)
         return None
 
     def _open(self, block: Block, operation: Operation, moment: int, written: int) -> None:
@@ -98,16 +107,18 @@ class UnwrittenMemory:
             is_own = operation.capture is not None and operation.capture.graph == block.graph
         else:
             is_own = not self._blocks.pools or self._blocks.pool_of(block.address) is None
-        is_alive = block.is_temporary or block.freed is None or block.freed > operation.issued
         # A task that a race has delayed must not make unwritten what the block's next tensor already holds.
-        if (heir := self._blocks.live.get(block.address)) and heir is not block and heir.opened is not None:
-            is_alive = block.is_temporary
+        heir = self._blocks.live.get(block.address, block)
+        is_replaced = (block.freed is not None and block.freed <= operation.issued) or (
+            heir is not block and heir.opened is not None
+        )
+        is_followed = is_own and (block.is_temporary or (not is_replaced and block.moment >= self._first_moment))
         block.opened, strays = moment, []
         if self._strays and self._strays.touches(whole := Span(block.address, block.size)):
             spans = [Span(stray.start, stray.end - stray.start) for stray in self._strays.within(whole)]
             strays = [(span, list(self._shadow.within(span))) for span in spans]
             self._strays.make_sound(whole)
-        if is_own and is_alive:
+        if is_followed:
             start, end = block.address + written, block.address + block.size
             self._shadow.replace(block.address, end, [Stretch(start, end, Source(block))] if start < end else [])
         for span, stretches in strays:
@@ -117,8 +128,11 @@ class UnwrittenMemory:
         for span in writes:
             is_held = any(block.holds(span) for block in blocks)
             if span.size and not (is_held or span in task.pinned or span is task.workspace):
-                start, end = span.address, span.address + span.size
-                self._strays.replace(start, end, [Stretch(start, end, _NO_SOURCE)])
+                self._note_stray(span)
+
+    def _note_stray(self, span: Span) -> None:
+        start, end = span.address, span.address + span.size
+        self._strays.replace(start, end, [Stretch(start, end, _NO_SOURCE)])
 
     def _follow(
         self, operation: Operation, task: Task, reads: Sequence[Span], writes: Sequence[Span]
@@ -130,7 +144,7 @@ class UnwrittenMemory:
                 # Other indices would pick other elements. Those that it does not write keep what they have.
                 writes = task.writes
                 doubts = doubts_in(shadow, task, operation, list(dict.fromkeys([*task.reads, *writes])))
-            for span in filter(shadow.touches, writes):
+            for span in shadow.touched_among(writes):
                 shadow.make_sound(span)
             return TrialPart(shadow, task, doubts, writes, self.suspect)
         copied = []
@@ -139,7 +153,7 @@ class UnwrittenMemory:
         elif any(stretch.worlds is not None for span in reads for stretch in shadow.within(span)):
             # Its results will pass for sound, and so would not fit what the other worlds have computed beside them.
             shadow.forget_computed()
-        for span in filter(shadow.touches, writes):
+        for span in shadow.touched_among(writes):
             shadow.make_sound(span)
         if copied:
             shadow.replace(writes[0].address, writes[0].address + writes[0].size, copied)

@@ -11,6 +11,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import IO
 
+from .config import WHOLE_SPACE
 from .errors import Code, DeviceError
 
 BASE_ADDRESS = 0x2000_0000_0000
@@ -23,6 +24,11 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def is_shared(address: int) -> bool:
+    """Tell whether the address is in the machine's memory, and not in a client's own."""
+    return BASE_ADDRESS <= address < BASE_ADDRESS + WHOLE_SPACE
 
 
 def sparse_file(size: int) -> IO[bytes]:

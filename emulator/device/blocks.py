@@ -69,12 +69,16 @@ class Blocks:
         self.pools: list[tuple[Span, Hashable]] = []
         """The segments that belong to private pools, each with its pool, in the order of their addresses."""
         self.live: dict[int, Block] = {}
+        self.latest_moment = 0
+        """No block that has been taken in was made after this."""
         self._addresses: list[int] = []
 
     def add(self, block: Block) -> None:
         if block.address not in self.live:
             bisect.insort(self._addresses, block.address)
         self.live[block.address] = block
+        if block.moment > self.latest_moment:
+            self.latest_moment = block.moment
 
     def remove(self, address: int) -> Block | None:
         if (block := self.live.pop(address, None)) is not None:

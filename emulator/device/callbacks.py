@@ -10,7 +10,6 @@ from .errors import DeviceError
 from .findings import Origin
 from .host import Host
 from .memory import Memory
-from .spans import Span
 from .tasks import Missing, Point, Stream, Task, Wait, WaitFor
 
 
@@ -35,11 +34,9 @@ class CallbackThread:
         self._expected: list[tuple[Point, Callback]] = []
         self._current: Callback | None = None
 
-    def launch(
-        self, stream: Stream, callback: Callback, blocks: bool, reads: Iterable[Span] = (), writes: Iterable[Span] = ()
-    ) -> None:
-        name = "host callback" if callback.is_the_programs else "copy"
-        self._host.launch(stream, _Call(name, reads, writes, callback, self._expected))
+    def launch(self, stream: Stream, callback: Callback, blocks: bool, like: Task | None = None) -> None:
+        """If the callback is a copy of CANN's own, it has the name and the spans of `like`."""
+        self._host.launch(stream, _Call(like or Task("host callback"), callback, self._expected))
         if blocks:
             self._host.launch(stream, _Return(callback, stream))
 
@@ -81,15 +78,9 @@ class CallbackThread:
 
 
 class _Call(Task):
-    def __init__(
-        self,
-        name: str,
-        reads: Iterable[Span],
-        writes: Iterable[Span],
-        callback: Callback,
-        expected: list[tuple[Point, Callback]],
-    ) -> None:
-        super().__init__(name, reads, writes)
+    def __init__(self, like: Task, callback: Callback, expected: list[tuple[Point, Callback]]) -> None:
+        super().__init__(like.name, like.reads, like.writes)
+        self.registered = like.registered
         self._callback = callback
         self._expected = expected
 

@@ -29,6 +29,11 @@ class Captures:
         self._thread = threading.local()
         self._graph_numbers = itertools.count()
 
+    @property
+    def are_under_way(self) -> bool:
+        """Whether any stream is in a capture or in an update."""
+        return bool(self._graphs or self._updates)
+
     def graph_of(self, stream: Stream) -> Graph | None:
         return self._graphs.get(stream)
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from numpy.lib.stride_tricks import as_strided
-
 from .errors import Code, require
 from .graphs import Graph
 from .memory import Memory
@@ -58,5 +56,4 @@ class Branch:
 def _keep(memory: Memory, spans: Iterable[Span]) -> None:
     for span in spans:
         if memory.undo_log and span.size:
-            shape, strides = zip(*(span.steps or [(span.size, 1)]), strict=True)
-            memory.undo_log.keep(as_strided(memory.array(span), shape, strides))
+            memory.undo_log.keep(span.view_in(memory.array(span)))

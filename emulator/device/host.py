@@ -1,7 +1,7 @@
 """CANN's API, as one host process sees it. The emulator and the reference runtime both call this."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
@@ -133,15 +133,27 @@ class Host:
             self._supply.release(stream)
 
     def launch(self, stream: Stream, task: Task, may_block: bool = True) -> None:
-        task.check(self.memory)
-        if self.health.is_armed:
-            task = self.health.with_breakdown(task)
-        with self.machine.lock:
-            origin = self._arrive(stream, task)
-            if not self.captures.intercept(stream, task, origin):
-                if may_block:
-                    self.machine.make_room(stream)
-                self.machine.enqueue(stream, [task], origin)
+        self._launch(stream, task, self._locate(), may_block)
+
+    def launch_all(
+        self, stream: Stream, tasks: Iterable[tuple[Task, Origin | None]]
+    ) -> Iterator[tuple[Task, Exception]]:
+        """Launch tasks that each come with their place, and never block. Yield each that is refused, and go on."""
+        machine, memory, arrived = self.machine, self.memory, self._observer.call_arrived
+        with machine.lock:
+            is_plain = not (self.health.is_armed or self.captures.are_under_way)
+            for task, origin in tasks:
+                try:
+                    if is_plain:
+                        task.check(memory)
+                        self.launches += 1
+                        arrived(stream, task, origin)
+                        machine.enqueue_quietly(stream, task, origin)
+                    else:
+                        self._launch(stream, task, origin, may_block=False)
+                except Exception as error:
+                    yield task, error
+            machine.news.notify_all()
 
     def launch_side_by_side(self, stream: Stream, tasks: Sequence[Task]) -> None:
         """Launch tasks of which none waits for another. The stream goes on when all are done."""
@@ -178,7 +190,9 @@ class Host:
             streams = [stream for stream, its_device in self._devices.items() if its_device == device]
             self.captures.refuse_if_capturing(streams)
             self._observer.task_queue_emptied(self.track, self.card(device))
-            self._wait([stream.end for stream in streams], seconds=seconds)
+            # torch_npu makes its streams by the dozen, and most never get a task.
+            used = (stream for stream in streams if stream.completed or stream.queue or stream.failure)
+            self._wait([stream.end for stream in used], seconds=seconds)
 
     def abort_tasks(self, device: int) -> None:
         """Drop the work that is queued on a device, and leave its streams fit for new work, even after a failure."""
@@ -186,7 +200,7 @@ class Host:
 
     # Events
 
-    def record(self, event: Event, stream: Stream) -> None:
+    def record(self, event: Event, stream: Stream, may_block: bool = True) -> None:
         with self.machine.lock:
             self._refuse_in_capture(event, stream)
             if graph := self.captures.graph_of(stream):
@@ -194,12 +208,12 @@ class Host:
                     event.point, event.stamp = graph.record(stream), None
             else:
                 stamp = Timestamp()
-                self.launch(stream, stamp)
+                self.launch(stream, stamp, may_block)
                 event.point, event.stamp = stream.end, stamp
                 if event.housekeeping:
                     self._observer.allocator_recorded_event(stream)
 
-    def wait_event(self, stream: Stream, event: Event) -> None:
+    def wait_event(self, stream: Stream, event: Event, may_block: bool = True) -> None:
         require(event.is_awaitable, "no stream can wait for an event that lacks ACL_EVENT_SYNC", Code.NOT_SUPPORTED)
         with self.machine.lock:
             self._refuse_in_capture(event, stream)
@@ -211,7 +225,7 @@ class Host:
                 can_wait = self.machine.config.platform.has_cross_card_waits or event.is_interprocess
                 if can_wait or not is_from_another_card:
                     wait = WaitForAnotherCard if is_from_another_card else WaitFor
-                    self.launch(stream, wait(point, time_limit=self.event_wait_seconds))
+                    self.launch(stream, wait(point, time_limit=self.event_wait_seconds), may_block)
                     event.waits[stream] = stream.end
             elif point is not None and point.graph.capturing:
                 self.captures.join(stream, point)
@@ -274,6 +288,18 @@ class Host:
         task.check(self.memory)
         with self.machine.lock:
             self._observer.host_touched(self.track, task, self._locate())
+
+    def _launch(self, stream: Stream, task: Task, origin: Origin | None, may_block: bool) -> None:
+        task.check(self.memory)
+        if self.health.is_armed:
+            task = self.health.with_breakdown(task)
+        with self.machine.lock:
+            self.launches += 1
+            self._observer.call_arrived(stream, task, origin)
+            if not self.captures.intercept(stream, task, origin):
+                if may_block:
+                    self.machine.make_room(stream)
+                self.machine.enqueue(stream, [task], origin)
 
     def _streams_on(self, card: int) -> list[Stream]:
         return [stream for stream in (*self._devices, *self._lanes) if stream.card == card]

@@ -66,6 +66,7 @@ class Machine:
         self.observer = observe(self.memory)
         self.schedule = schedule or schedule_for(self.config.schedule, self.config.queue_depth)
         self.tasks_run = 0
+        self.has_had_a_failure = False
         self.lock = threading.RLock()
         """This guards the whole device. Nothing outside this package takes it."""
         self.news = News(self.lock)
@@ -94,22 +95,18 @@ class Machine:
 
     def enqueue(self, stream: Stream, tasks: Sequence[Task], origin: Origin | None = None) -> None:
         """Queue tasks without regard to the queue's depth."""
-        schedule = self.schedule
         with self.lock:
-            if stream.failure:
-                stream.raise_if_failed()
             for task in tasks:
-                stream.queue.append(task)
-                task.enqueued(stream, origin)
-                self._busy[stream] = None
-                if schedule.follows_launches:
-                    schedule.note_launch(stream, task)
-                self.observer.issued(stream, task, origin)
-                if task.is_collective and task.has_all_parts():
-                    self._peers_came.notify_all()
-            while schedule.follows_launches and (chosen := schedule.runs_after_launch(self._runnable(self._busy))):
-                self._step(chosen)
+                self._add(stream, task, origin)
+            if self.schedule.follows_launches:
+                self._run_after_launch()
             self.news.notify_all()
+
+    def enqueue_quietly(self, stream: Stream, task: Task, origin: Origin | None) -> None:
+        """This is `enqueue` for one of many tasks. The caller holds the lock, and notifies `news` after the last."""
+        self._add(stream, task, origin)
+        if self.schedule.follows_launches:
+            self._run_after_launch()
 
     def seen_by(self, host: HostTrack, points: Sequence[Point], origin: Origin | None = None) -> None:
         """Note that the host has learnt that the points were reached."""
@@ -210,6 +207,7 @@ class Machine:
         with self.lock:
             for stream in self._at_rest(streams):
                 stream.failure = stream.failure or failure
+                self.has_had_a_failure |= not is_orderly
                 stream.queue.clear()
                 self._busy.pop(stream, None)
                 self.observer.abandoned(stream, has_failed=not is_orderly)
@@ -271,6 +269,22 @@ class Machine:
             states = "; ".join(f"{stream.name} {self._state_of(stream)}" for stream in self._busy)
             return states + hangs.table_of(self._positions_at(self._busy)) if states else "no stream has work queued"
 
+    def _add(self, stream: Stream, task: Task, origin: Origin | None) -> None:
+        if stream.failure:
+            stream.raise_if_failed()
+        stream.queue.append(task)
+        task.enqueued(stream, origin)
+        self._busy[stream] = None
+        if self.schedule.follows_launches:
+            self.schedule.note_launch(stream, task)
+        self.observer.issued(stream, task, origin)
+        if task.is_collective and task.has_all_parts():
+            self._peers_came.notify_all()
+
+    def _run_after_launch(self) -> None:
+        while chosen := self.schedule.runs_after_launch(self._runnable(self._busy)):
+            self._step(chosen)
+
     def _own_findings(self) -> list[Finding]:
         """Ranks that are killed together end one by one. The loss of a peer counts if the host lived to hear."""
         findings = (replace(finding, reached=audience) for finding, audience in self._findings.items())
@@ -327,8 +341,29 @@ class Machine:
         stays = self.schedule.stays_on_a_stream and isinstance(queue[0], Kernel) and stream not in self._computing
         end = min((each.position for each in points if each.stream is stream and not each.reached), default=math.inf)
         self._step(stream, may_unlock)
-        while stays and queue and isinstance(queue[0], Kernel) and not stream.is_at_a_point and stream.completed < end:
-            self._step(stream, may_unlock)
+        if stays:
+            self._run_kernels(stream, end, may_unlock)
+
+    def _run_kernels(self, stream: Stream, end: float, may_unlock: bool) -> None:
+        """Do what `_step` does, for a run of kernels. Most are smaller than the cost of a step's generality."""
+        queue, memory, run, alone, began = stream.queue, self.memory, self.observer.run, (stream,), time.monotonic()
+        while queue and isinstance(task := queue[0], Kernel) and not stream.is_at_a_point and stream.completed < end:
+            if task.breakdown:
+                break
+            try:
+                task.check(memory)
+                run(alone, task.run if task.size < _LARGE_BYTES else self._work_of(stream, task, may_unlock))
+            except Exception as error:
+                self._fail(stream, task, error)
+                break
+            stream.complete_task()
+            self.tasks_run += 1
+            if not queue:
+                del self._busy[stream]
+            if task.size >= _LARGE_BYTES:
+                self.news.notify_all()
+        self._stopwatch.seconds_computed += time.monotonic() - began
+        self.news.notify_all()
 
     def _step(self, stream: Stream, may_unlock: bool = False) -> None:
         """Run the stream's next task. If another thread is running it, wait for news, so that the caller asks again."""
@@ -347,15 +382,20 @@ class Machine:
                     is_dropped = True
             if is_dropped:
                 return
-            is_large = may_unlock and task.size >= _LARGE_BYTES and task.is_thread_safe and not task.pinned
-            work = functools.partial(self._run_unlocked, stream, task) if is_large else task.run
-            self.observer.run(participants, work)
+            self.observer.run(participants, self._work_of(stream, task, may_unlock))
         except Exception as error:
-            self._stuck.append((stream.track, f"failed: {task.name}"))
-            self.abandon([stream], self._failure_of(task, stream, error))
+            self._fail(stream, task, error)
             return
         self._stopwatch.seconds_computed += time.monotonic() - began
         self._complete(participants)
+
+    def _work_of(self, stream: Stream, task: Task, may_unlock: bool) -> Callable[[Memory], None]:
+        is_large = may_unlock and task.size >= _LARGE_BYTES and task.is_thread_safe and not task.pinned
+        return functools.partial(self._run_unlocked, stream, task) if is_large else task.run
+
+    def _fail(self, stream: Stream, task: Task, error: Exception) -> None:
+        self._stuck.append((stream.track, f"failed: {task.name}"))
+        self.abandon([stream], self._failure_of(task, stream, error))
 
     def _complete(self, streams: Sequence[Stream]) -> None:
         for stream in streams:
@@ -368,7 +408,7 @@ class Machine:
     def _run_unlocked(self, stream: Stream, task: Task, memory: Memory) -> None:
         """Let other hosts go on meanwhile, so that their cards compute at the same time."""
         # If the program frees this memory too early, the kernel must still find addresses behind it.
-        kept_mapped = [memory.find(span.address) for span in (*task.reads, *task.writes)]
+        kept_mapped = list(map(memory.check, task.reads + task.writes))
         self._computing.add(stream)
         depth = 0
         try:

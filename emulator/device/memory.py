@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import numpy
 import torch
 
-from .address_space import BASE_ADDRESS, Allocation, Region, Window, round_up, sparse_file
+from .address_space import BASE_ADDRESS, Allocation, Region, Window, is_shared, round_up, sparse_file
 from .config import ADDRESS_SPACE, WHOLE_SPACE
 from .errors import Code, DeviceError, MemoryFault, require
 from .rounding import Rounding
@@ -149,6 +149,21 @@ class Memory:
                 return span._replace(address=source + span.address - address)
         return span
 
+    def shared_views(self, span: Span) -> list[Span]:
+        """Return each range of addresses at which another process may see some of the span's bytes."""
+        if not span.size or (allocation := self.find(span.address)) is None:
+            return []
+        if allocation.address < _FIRST_RESERVED:
+            return [span] if allocation.holders > 1 else []
+        views = []
+        for address, size, source in self._aliases:
+            for near in (address, source):
+                start, end = max(span.address, near), min(span.address + span.size, near + size)
+                if start < end:
+                    shown = [source, *(other for other, _, its in self._aliases if its == source)]
+                    views += [Span(other + start - near, end - start) for other in shown]
+        return list(dict.fromkeys(views))
+
     def free(self, address: int) -> None:
         with self._lock:
             allocation = self.find(address)
@@ -221,8 +236,8 @@ class Memory:
             ctypes.memmove(self._local(address), data, len(data))
 
     def digest(self, span: Span) -> int:
-        """Return a checksum of the bytes, or 0 if their reservation is gone."""
-        if span.address >= _FIRST_RESERVED and self.find(span.address) is None:
+        """Return a checksum of the bytes, or 0 if they are a program's own or their reservation is gone."""
+        if not is_shared(span.address) or (span.address >= _FIRST_RESERVED and self.find(span.address) is None):
             return 0
         return zlib.crc32(numpy.ascontiguousarray(span.as_array(self._local(span.address))).data)
 
@@ -255,7 +270,9 @@ class Memory:
         return (ctypes.c_char * span.size).from_buffer(window.bytes, span.address - window.address)
 
     def array(self, span: Span) -> numpy.ndarray[tuple[int], numpy.dtype[numpy.uint8]]:
-        return numpy.frombuffer(memoryview(self.buffer(span)), numpy.uint8)
+        self.check(span)
+        window = self._window_at(span.address)
+        return numpy.frombuffer(memoryview(window.bytes), numpy.uint8, span.size, span.address - window.address)
 
     def view_of(self, tensor: torch.Tensor) -> TensorView | None:
         """Return where a CPU tensor lies in this memory, or None if it is pageable."""
@@ -266,7 +283,7 @@ class Memory:
         return None
 
     def _new_tensor(self, address: int, layout: Layout) -> torch.Tensor:
-        if (allocation := self.check(Span(address, layout.size, layout.steps))) is None:
+        if (allocation := self.check(tuple.__new__(Span, (address, layout.size, layout.steps, None)))) is None:
             return torch.empty(layout.shape, dtype=layout.dtype)
         window = allocation.window
         count, offset = layout.size // layout.dtype.itemsize, address - window.address

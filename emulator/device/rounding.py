@@ -24,13 +24,16 @@ def rounds(function_name: str) -> bool:
 
 class Rounding:
     def __init__(self, perturbed: bool) -> None:
+        self.is_perturbed = perturbed
         self._random = torch.Generator().manual_seed(0) if perturbed else None
 
     def fork(self) -> "Rounding":
         """Return one that will round just as this one would, and leaves this one as it is."""
-        forked = Rounding(perturbed=self._random is not None)
-        if forked._random and self._random:
-            forked._random.set_state(self._random.get_state())
+        if self._random is None:
+            return self
+        forked = Rounding(perturbed=True)
+        assert forked._random
+        forked._random.set_state(self._random.get_state())
         return forked
 
     def __call__(self, result: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -69,6 +69,11 @@ class Span(NamedTuple):
             starts = numpy.add.outer(starts, numpy.arange(count) * stride).ravel()
         return _joined(starts, self.steps[-1][0]) if self.steps else (starts, starts + self.size)
 
+    def view_in(self, cells: numpy.ndarray[Any, Any]) -> numpy.ndarray[Any, Any]:
+        """Return its own among cells that stand for each byte from its first to its last. Picks are not looked at."""
+        shape, strides = zip(*(self.steps or [(self.size, 1)]), strict=True)
+        return numpy.lib.stride_tricks.as_strided(cells, shape, strides)
+
     def as_array(self, address: int) -> numpy.ndarray[Any, Any]:
         """Its bytes, if the first were at this address of our own."""
         shape, strides = zip(*(self.steps or [(self.size, 1)]), strict=True)

@@ -179,10 +179,14 @@ class Task:
     """Whether it is an event's record or a wait for one. Where those fall among other tasks changes no result."""
     is_thread_safe = False
     """Whether it touches nothing but its spans, so that other tasks may run at the same time."""
+    is_pure = False
+    """Whether it is certain to leave torch's own random generator alone."""
     size = 0
     """The bytes of all its spans, once check() has seen them."""
     pinned: tuple[Span, ...] = ()
     """Those of its spans that check() found in host memory."""
+    registered: tuple[Span, ...] = ()
+    """Those of its spans that are in a program's own memory, which the machine does not have. They count as pinned."""
     follows_pointers = False
     """Whether only a run can tell which bytes it touches. It then leaves them in `touched`."""
     touched: Footprint = (), ()
@@ -203,8 +207,8 @@ class Task:
     def check(self, memory: Memory) -> None:
         """Raise unless all that it touches is allocated."""
         if self._checked_after_frees != (frees := memory.frees):
-            self.pinned, size = (), 0
-            for span in self.reads + self.writes:
+            spans, self.pinned, size = self.reads + self.writes, self.registered, 0
+            for span in [each for each in spans if each not in self.registered] if self.registered else spans:
                 size += span.size
                 if (found := memory.check(span)) and found.card is None:
                     self.pinned += (span,)

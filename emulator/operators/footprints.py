@@ -1,6 +1,6 @@
 """Turns a rule about which elements an operator's indices pick into the exact bytes that its task touches."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -32,7 +32,7 @@ def narrow_by(kernel: Kernel, rule: Rule, args: Sequence[Any], kwargs: Mapping[s
             return tensor
 
         parts: defaultdict[Span, list[Span]] = defaultdict(list)
-        mentions: Counter[Span] = Counter()
+        mentions: defaultdict[Span, int] = defaultdict(int)
         try:
             for part in rule(*loaded(args), **{name: loaded(value) for name, value in kwargs.items()}):
                 is_pair = isinstance(part, tuple) and len(part) == 2 and isinstance(part[0], torch.Tensor)

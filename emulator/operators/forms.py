@@ -5,6 +5,8 @@ Decoding a call and binding its arguments cost more than a small kernel, so both
 
 import functools
 import struct
+from collections.abc import Callable
+from operator import add, itemgetter, mul
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from .kernels import loaded, store_results
 from .registry import Operator, Role
 from .touches import has_a_rule, only_overwrites
 
+_new = tuple.__new__
 _KEPT_FORMS = 4096
 _START_BYTES = 40
 """So many bytes of a call hold most of its operator's name."""
@@ -49,18 +52,29 @@ class Form:
         self.reads = numbers(*plan.positional, *plan.keywords, *plan.only_read)
         self.writes = numbers(*plan.outputs, *plan.updated, *plan.only_written)
         self.only_overwrites = only_overwrites(operator.name)
+        self.extents = [(layout.size, layout.steps, None) for layout in self.layouts]
+        self.pick_reads, self.pick_writes = _picker(self.reads), _picker(self.writes)
+        only = self.outputs[0] if len(self.outputs) == 1 else None
+        self.shape_of_only_result = self.layouts[only].shape if only is not None and self.layouts[only].size else None
+
+
+def _picker(numbers: list[int]) -> Callable[[tuple[Span, ...]], tuple[Span, ...]]:
+    if len(numbers) > 1:
+        return itemgetter(*numbers)
+    return itemgetter(slice(numbers[0], numbers[0] + 1) if numbers else slice(0))
 
 
 class FormKernel(Kernel):
-    is_thread_safe = True
+    is_thread_safe = is_pure = True
+    _bound: tuple[int, list[Any], dict[str, Any], list[torch.Tensor | None]] | None = None
+    """A kernel that runs again keeps its arguments and its targets, with the count of frees at which they were made."""
+    _has_run = False
 
     def __init__(self, form: Form, addresses: list[int]) -> None:
         """Every small operator passes here, so this skips the base class's copies and Span's own constructor."""
-        new = tuple.__new__
-        spans = [new(Span, (at, its.size, its.steps, None)) for at, its in zip(addresses, form.layouts, strict=True)]
+        spans = tuple([_new(Span, (at, *extent)) for at, extent in zip(addresses, form.extents)])  # noqa: B905
         self.name, self._form, self._addresses = form.name, form, addresses
-        self.reads = tuple([spans[number] for number in form.reads])
-        self.writes = tuple([spans[number] for number in form.writes])
+        self.reads, self.writes = form.pick_reads(spans), form.pick_writes(spans)
         if form.only_overwrites:
             self.reads = tuple([span for span in self.reads if span not in self.writes])
 
@@ -72,19 +86,30 @@ class FormKernel(Kernel):
 
     def run(self, memory: Memory) -> None:
         form = self._form
-        tensors = list(map(memory.tensor_at, self._addresses, form.layouts))
-        args, kwargs = form.args.copy(), form.kwargs
+        _, args, kwargs, targets = bound if (bound := self._bound) and bound[0] == memory.frees else self._bind(memory)
         if form.has_lists:  # A function may change a list that it is given.
             args, kwargs = loaded(args, memory), {name: loaded(value, memory) for name, value in kwargs.items()}
+        result = form.function(*args, **kwargs)
+        is_plain = type(result) is torch.Tensor and not (memory.rounded.is_perturbed or result.requires_grad)
+        if is_plain and result.shape == form.shape_of_only_result and (target := targets[0]) is not None:
+            if result is not target:
+                target.copy_(result)
+        else:
+            store_results(memory, targets, result, form.rounds)
+
+    def _bind(self, memory: Memory) -> tuple[int, list[Any], dict[str, Any], list[torch.Tensor | None]]:
+        form = self._form
+        tensors = list(map(memory.tensor_at, self._addresses, form.layouts))
+        args, kwargs = form.args.copy(), form.kwargs
         for position, number in form.positions:
             args[position] = tensors[number]
         if form.keywords:
             kwargs = kwargs | {name: tensors[number] for name, number in form.keywords}
-        # The thread that happens to run the kernel must not lend it its dispatch modes.
-        with torch._C._DisableTorchDispatch():
-            results = form.function(*args, **kwargs)
-            targets = [None if number is None else tensors[number] for number in form.outputs]
-            store_results(memory, targets, results, form.rounds)
+        bound = memory.frees, args, kwargs, [None if number is None else tensors[number] for number in form.outputs]
+        if self._has_run:
+            self._bound = bound
+        self._has_run = True
+        return bound
 
 
 class Forms:
@@ -101,8 +126,7 @@ class Forms:
             fields = cut.unpack(call)
             if found := self._forms.get(fields[::3]):
                 form, item_sizes = found
-                places = zip(fields[1::3], fields[2::3], item_sizes, strict=True)
-                return FormKernel(form, [storage + offset * size for storage, offset, size in places])
+                return FormKernel(form, list(map(add, fields[1::3], map(mul, fields[2::3], item_sizes))))
         return None
 
     def learn(self, call: bytes, operator: Operator, given: Arguments) -> Kernel | None:

@@ -8,7 +8,7 @@ by that many bytes, and READ is answered with them. WATCH is followed by that ma
 import functools
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..device.findings import Origin, ThreadClock
 
@@ -17,12 +17,12 @@ ABSENT = (1 << 64) - 1
 LAUNCH = ABSENT - 1
 """The index of a launch that may block. It has a stream, a workspace, a line, and the operator with its arguments."""
 SPOOL = ABSENT - 2
-"""The index of the request to take what is in the spool: a journal, and launches of that same form."""
-STREAM_IS_FULL = 1
+"""The index of the request to take all that is in the spool and rewind it. Its launches have that same form."""
 _DONE, _WRITE, _READ, _WATCH = range(4)
 _MAX_TEXT_BYTES = 4000
 _WORD = struct.Struct("Q")
 _HEADER = struct.Struct("QQ")
+_LAUNCH_HEAD = struct.Struct("QQQQ")
 _REPLY = struct.Struct("QQQ")
 _WATCH_CHANGE = struct.Struct("QQQQQQ")
 _LINE_NUMBERS = struct.Struct("qq")
@@ -42,10 +42,6 @@ class Payload:
 
     def rest(self) -> bytes:
         return self.take(len(self._data) - self.position)
-
-    def fields(self, layout: struct.Struct) -> tuple[int, ...]:
-        self.position += layout.size
-        return layout.unpack_from(self._data, self.position - layout.size)
 
     def word(self, signed: bool = False) -> int:
         return int.from_bytes(self.take(8), "little", signed=signed)
@@ -115,6 +111,18 @@ class Wire:
         if len(data) < size:
             raise EOFError
         return data
+
+
+def launches_in(batch: bytes) -> Iterator[tuple[int, int, int, Origin | None, bytes | None]]:
+    """Yield each launch's stream, the address and the size of its workspace, its line and its call."""
+    at, end = 0, len(batch)
+    while at < end:
+        stream, workspace, workspace_bytes, size = _LAUNCH_HEAD.unpack_from(batch, at)
+        at += _LAUNCH_HEAD.size
+        origin = None if size == ABSENT else origin_in(batch[at : (at := at + size)])
+        (size,) = _WORD.unpack_from(batch, at)
+        at += _WORD.size
+        yield stream, workspace, workspace_bytes, origin, None if size == ABSENT else batch[at : (at := at + size)]
 
 
 def origin_in(blob: bytes) -> Origin:

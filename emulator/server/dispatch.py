@@ -10,23 +10,30 @@ from ..protocol.decoding import decode, skip
 from ..protocol.failures import SIZING, TRITON_LAUNCH
 from ..protocol.parameters import HANDLE_KINDS, Answer, Signature
 from ..protocol.signatures import CALLS_IN_THE_STREAMS_CONTEXT, SIGNATURES
-from ..protocol.wire import LAUNCH, SPOOL, STREAM_IS_FULL, Payload
+from ..protocol.wire import LAUNCH, SPOOL, Payload
 from . import calls
 from .caller import HANDLERS, Caller, serves
+from .calls import posted
 
 _RESULT_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f"}
 _LAUNCH = Signature("the launch of an operator")
+_OUTSIDE_THE_ORDER_OF_CALLS = frozenset({"npu_cts_callback_take", "npu_cts_callback_finish", "npu_cts_error_arrived"})
+"""These are the shim's own, and must not be given the error of a launch."""
 
 
 def answer(caller: Caller, index: int, payload: Payload) -> None:
-    signature, status, text = _LAUNCH if index in (LAUNCH, SPOOL) else SIGNATURES[index], 0, ""
+    signature, text = _LAUNCH if index in (LAUNCH, SPOOL) else SIGNATURES[index], ""
     try:
-        if index == SPOOL:
-            status = STREAM_IS_FULL * empty_spool(caller)
-        elif index == LAUNCH:
-            calls.operators.launch_batch(caller, payload, may_block=True)
-        else:
-            text = _carry_out(caller, signature, payload)
+        try:
+            if signature.name not in _OUTSIDE_THE_ORDER_OF_CALLS:
+                take_spool(caller, rewinds=index == SPOOL)
+            if index == LAUNCH:
+                calls.operators.launch_batch(caller, payload.rest(), may_block=True)
+            elif index != SPOOL:
+                text = _carry_out(caller, signature, payload)
+        finally:
+            starts_afresh = signature.name in posted.CALLS_THAT_END_A_PERMIT
+            caller.process.spool.renew_permit(lambda: posted.may_post(caller), starts_afresh)
     except DeviceError as error:
         _refuse(caller, signature, error)
     except (EOFError, ConnectionError):
@@ -34,14 +41,17 @@ def answer(caller: Caller, index: int, payload: Payload) -> None:
     except Exception:
         _refuse(caller, signature, DeviceError(Code.NOT_MODELLED, traceback.format_exc()))
     else:
-        caller.done(status, text)
+        caller.done(0, text)
 
 
-def empty_spool(caller: Caller) -> bool:
-    """Queue the launches that wait in the spool, and tell whether a stream is now full."""
-    with caller.process.spool.taken() as (journal, launches):
+def take_spool(caller: Caller, rewinds: bool = False) -> None:
+    """Queue the launches that wait in the spool."""
+
+    def queue(journal: bytes, launches: bytes) -> bool:
         caller.process.journal.read(journal)
-        return calls.operators.launch_batch(caller, Payload(launches), may_block=False)
+        return calls.operators.launch_batch(caller, launches, may_block=False)
+
+    caller.process.spool.take(queue, rewinds)
 
 
 @serves("npu_cts_error_arrived")

@@ -18,9 +18,12 @@ class Handles:
 
     def number_of(self, kind: str, thing: object) -> int:
         if id(thing) not in self._by_identity:
-            number = self._by_identity[id(thing)] = next(self._numbers)
-            self._objects[number] = kind, thing
+            self.adopt(next(self._numbers), kind, thing)
         return self._by_identity[id(thing)]
+
+    def adopt(self, number: int, kind: str, thing: object) -> None:
+        """The shim numbers some events itself, far above the server's numbers."""
+        self._by_identity[id(thing)], self._objects[number] = number, (kind, thing)
 
     def index_of(self, kind: str, thing: object) -> int:
         """Return a small number that no other object of the process has."""

@@ -70,6 +70,12 @@ class Operators:
     forms: Forms = field(default_factory=Forms)
     result_shapes: dict[int, torch.Size] = field(default_factory=dict)
 
+    def kernel_for(self, call: bytes) -> Kernel | None:
+        """Return a kernel if the call, or its form, has been seen before."""
+        if (kernel := self.kernels.get(call)) is None and (kernel := self.forms.kernel_for(call)):
+            self.keep(call, kernel)
+        return kernel
+
     def keep(self, call: bytes, kernel: Kernel) -> None:
         if len(self.kernels) >= _KEPT_KERNELS:
             self.kernels.clear()

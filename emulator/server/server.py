@@ -26,7 +26,7 @@ from ..device.machine import Machine
 from ..protocol.control import STILL_WORKING
 from ..protocol.wire import ABSENT, Payload, Wire
 from .caller import Caller
-from .dispatch import answer, empty_spool
+from .dispatch import answer, take_spool
 from .injector import Injector
 from .machines import machine_for
 from .process import Process
@@ -104,7 +104,7 @@ class MachineServer:
             if self._processes.get(pid) is process:
                 del self._processes[pid]
             with contextlib.suppress(DeviceError):  # A launch may name a stream that has been destroyed since.
-                empty_spool(Caller(process, lifeline))
+                take_spool(Caller(process, lifeline))
             process.spool.close()
             process.host.leave()
             self._lifelines.pop(lifeline.socket).set()

@@ -43,7 +43,9 @@ _CANN_LIBRARIES = (
 LIBRARY_FILES = tuple(f"lib{name}.so" for name in (_MAIN_LIBRARY, *_CANN_LIBRARIES))
 _MEMORY_TOOL = "ascend_kernel_hook"
 """An empty library, whose name in LD_PRELOAD makes torch_npu tell of its blocks."""
-_CHECKER_FILES = tuple(f"shim_{part}.c" for part in "hooks queue journal threads steps pinned rings transfers".split())
+_CHECKER_FILES = tuple(
+    f"shim_{part}.c" for part in "hooks queue journal threads steps registered pinned rings transfers raw_calls".split()
+)
 _QUEUED_CALLS = {
     "aclrtMemcpyAsync": "COPY",
     "aclrtMemcpyAsyncWithCondition": "COPY",

@@ -27,8 +27,8 @@
 #define MAP_FIXED_NOREPLACE 0x100000
 #endif
 
-enum { STREAM_IS_FULL = 1, HCCL_INTERNAL_ERROR = 4, NOT_MODELLED = 500000, TASK_FAILED = 507011 };
-enum { TEXT_BYTES = 4096 };
+enum { HCCL_INTERNAL_ERROR = 4, NOT_MODELLED = 500000, TASK_FAILED = 507011 };
+enum { TEXT_BYTES = 4096, ENTRIES_PER_BATCH = 64, LONG_SPOOL_BYTES = 1 << 18 };
 enum { FIRST_ACL_ERROR = 100000, FIRST_RUNTIME_ERROR = 107000, OPERATOR_ERRORS = 61 };
 enum { REPLY_DONE, REPLY_WRITE, REPLY_READ, REPLY_WATCH };
 static const uint64_t ABSENT = UINT64_MAX, LAUNCH = UINT64_MAX - 1, SPOOL = UINT64_MAX - 2;
@@ -164,12 +164,12 @@ static __thread bool heard_of_a_failure;
 enum area { JOURNAL_AREA, LAUNCH_AREA };
 static struct spool {
     _Atomic uint64_t used[2];
+    _Atomic uint64_t permit, a_stream_is_full; /* The server sets these. shim_posting.c uses the permit. */
     char areas[];
 } *spool;
 static uint64_t area_bytes;
 static pthread_mutex_t batch_lock = PTHREAD_MUTEX_INITIALIZER;
-static int batched_launches;
-static bool a_stream_is_full;
+static int batched_entries;
 
 static bool is_in_checked_memory(uint64_t address) { return machine_is_checked && address - memory_start < memory_size; }
 
@@ -183,10 +183,14 @@ static void put_thread(struct buffer *buffer, bool is_wait), count_wait(void), c
 static void observe_torch_npu(void), before_checked_call(const char *name), put_line_of_task(struct buffer *buffer);
 static void queue_call_begins(void), queue_call_ended(bool was_batch, int status);
 static void forget_parents_queue(void), forget_parents_journal(void), forget_parents_watches(void);
-static void spool_journal(void);
+static void spool_journal(void), forget_parents_events(void);
 static bool notes_places, is_dropped_at_its_place(const char *name);
 static void look_for_places_file(void);
 static bool receive_watches(int fd, uint64_t count);
+static uint64_t lend(uint64_t address, uint64_t size);
+static void give_back(uint64_t lent, uint64_t address, uint64_t size), dispatch_raw_calls(void);
+static int register_memory(const char *name, struct buffer *request, uint64_t address, uint64_t size, uint32_t flags);
+static int unregister_memory(const char *name, struct buffer *request, uint64_t address);
 
 /* The size grows last, so the server never sees half an entry. The caller holds batch_lock. */
 static void put_in_spool(enum area area, const void *head, size_t head_size, const struct buffer *rest) {
@@ -313,6 +317,7 @@ static int thread_connection(void) {
     if (!is_first || attach_process()) connection = dial();
     pthread_mutex_unlock(&attach_lock);
     if (is_first && connection >= 0 && machine_is_checked) observe_torch_npu();
+    if (connection >= 0 && machine_is_checked) dispatch_raw_calls();
     pthread_setspecific(thread_exit, &connection);
     return connection;
 }
@@ -327,6 +332,7 @@ static void forget_parent(void) {
     pthread_mutex_init(&attach_lock, NULL);
     pthread_mutex_init(&batch_lock, NULL);
     shares_memory = a_gap_stopped_the_queue = false;
+    forget_parents_events();
     forget_parents_queue();
     forget_parents_journal();
     forget_parents_watches();
@@ -364,7 +370,12 @@ static bool converse(int fd, struct buffer *request, int *status) {
         }
         if (reply.kind == REPLY_WATCH) {
             if (!receive_watches(fd, reply.size)) break;
-        } else if (!transfer(fd, (void *)reply.value, reply.size, reply.kind == REPLY_READ)) break;
+            continue;
+        }
+        const uint64_t lent = lend(reply.value, reply.size);
+        const bool is_moved = transfer(fd, (void *)lent, reply.size, reply.kind == REPLY_READ);
+        give_back(lent, reply.value, reply.size);
+        if (!is_moved) break;
     }
     return false;
 }
@@ -391,19 +402,35 @@ static int exchange(const char *name, struct buffer *request) {
     return name[0] == 'H' && status >= FIRST_ACL_ERROR ? HCCL_INTERNAL_ERROR : status;
 }
 
-/* The lock is held until the server has queued them all, or another thread's wait could overtake them. */
+/* Tell whether the batch is now due. Processes that share memory must hear of each entry at once. The caller holds batch_lock. */
+static bool add_to_batch(const void *head, size_t head_size, const struct buffer *rest) {
+    if (machine_is_checked) spool_journal();
+    put_in_spool(LAUNCH_AREA, head, head_size, rest);
+    return ++batched_entries >= ENTRIES_PER_BATCH || shares_memory;
+}
+
+/* The server rewinds the spool at this request, so nothing may be added until it has replied. */
 static int send_batch(const char *name) {
     pthread_mutex_lock(&batch_lock);
     int status = 0;
-    if (spool && machine_is_checked) spool_journal();
-    if (spool && (spool->used[JOURNAL_AREA] || spool->used[LAUNCH_AREA])) {
+    if (spool->used[JOURNAL_AREA] || spool->used[LAUNCH_AREA]) {
         struct buffer request = new_request(SPOOL);
         status = exchange(name, &request);
     }
-    batched_launches = shares_memory ? INT16_MAX : 0; /* So many make the next launch due at once. */
-    a_stream_is_full |= status == STREAM_IS_FULL;
+    batched_entries = 0;
     pthread_mutex_unlock(&batch_lock);
-    return status == STREAM_IS_FULL ? 0 : status;
+    return status;
+}
+
+/* The server takes what is in the spool before it carries out a call, so that needs no request of its own. */
+static int prepare_spool_for(const char *name) {
+    if (!spool) return 0;
+    pthread_mutex_lock(&batch_lock);
+    if (machine_is_checked) spool_journal();
+    batched_entries = 0;
+    const bool is_long = spool->used[JOURNAL_AREA] + spool->used[LAUNCH_AREA] > LONG_SPOOL_BYTES;
+    pthread_mutex_unlock(&batch_lock);
+    return is_long || shares_memory ? send_batch(name) : 0;
 }
 
 int npu_cts_error_arrived(bool is_programs_call); /* Generated. */
@@ -413,7 +440,7 @@ static int call(const char *name, struct buffer *request) {
     if (strncmp(name, "npu_cts_callback", 16) == 0 || strcmp(name, "npu_cts_error_arrived") == 0) return exchange(name, request);
     if (thread_connection() >= 0 && machine_is_checked) before_checked_call(name);
     if (notes_places && is_dropped_at_its_place(name)) return free(request->bytes), 0;
-    int status = send_batch(name);
+    int status = prepare_spool_for(name);
     /* A card would have done that work, so the program must not go on to read its results. */
     if (a_gap_stopped_the_queue && strncmp(name, "aclrtSynchronizeStream", 22) == 0) {
         snprintf(last_text, TEXT_BYTES, "npu-cts emulator: torch_npu has dropped all work since a call that is not emulated");

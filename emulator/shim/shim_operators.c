@@ -3,7 +3,7 @@
 
 /* ---- Operators. An executor is an entry for a batch, less its stream and workspace: the line and the call. ---- */
 
-enum { LAUNCHES_PER_BATCH = 64, MAX_RANK = 16, KEPT_CHECKS = 4096 };
+enum { MAX_RANK = 16, KEPT_CHECKS = 4096 };
 
 int npu_cts_check_operator(const struct descriptor *call, uintptr_t size); /* Generated, as are the next three. */
 int npu_cts_result_shape(const struct descriptor *tensor, uintptr_t shape, uintptr_t rank);
@@ -178,11 +178,8 @@ static int launch(void *workspace, uint64_t size, struct descriptor *executor, v
     }
     pthread_mutex_lock(&batch_lock);
     /* A launch that may block goes by itself, with no lock held. So does one for this thread's default stream. */
-    bool alone = a_stream_is_full || !stream || !spool || machine_watches_calls;
-    a_stream_is_full = false;
-    if (!alone && machine_is_checked) spool_journal();
-    if (!alone) put_in_spool(LAUNCH_AREA, place, sizeof place, &executor->content);
-    bool is_due = !alone && ++batched_launches >= LAUNCHES_PER_BATCH;
+    const bool alone = !stream || !spool || machine_watches_calls || atomic_exchange(&spool->a_stream_is_full, 0);
+    const bool is_due = !alone && add_to_batch(place, sizeof place, &executor->content);
     pthread_mutex_unlock(&batch_lock);
 
     struct buffer request = {0};

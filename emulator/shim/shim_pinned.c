@@ -7,6 +7,7 @@
 
 int npu_cts_host_touched(uint64_t address, uint64_t size, bool writes); /* Generated. */
 static void look_for_liburing(void); /* In shim_rings.c. */
+static void on_raw_call(int number, siginfo_t *info, void *context); /* In shim_raw_calls.c. */
 
 enum { HELPER_DELAY_MICROSECONDS = 20000, KEPT_SETTLED_WATCHES = 256, MOST_OPENINGS = 16 };
 static const uintptr_t NOBODY = 0, ANYBODY = 1;
@@ -24,14 +25,20 @@ struct watch {
 
 static pthread_mutex_t watch_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct buffer watch_table;
+static struct buffer loans; /* These ranges of registered memory stay open for a call that is under way. */
 static _Atomic uintptr_t watches_are_open_for;
 static atomic_bool spares_shared_pages;
 static const char *_Atomic unfollowed_transfers; /* Why shared pages are spared, until that has been said. */
-static struct sigaction earlier_handlers[2];
+static struct sigaction earlier_handlers[NSIG];
+static volatile char dispatches_raw_calls; /* The kernel reads this at each system call of a thread that has asked. */
+static __thread bool has_asked_for_dispatch;
 static pid_t handlers_are_in;
 
 #define FOR_EACH_WATCH(watch) \
     for (struct watch *watch = (struct watch *)watch_table.bytes; (char *)watch < watch_table.bytes + watch_table.size; watch++)
+
+#define FOR_EACH_LOAN(loan) \
+    for (struct range *loan = (struct range *)loans.bytes; (char *)loan < loans.bytes + loans.size; loan++)
 
 static bool meets(const struct watch *watch, uint64_t start, uint64_t end) { return start < watch->address + watch->size && watch->address < end; }
 static bool is_known_to_be_over(const struct watch *watch) { return watch->wait && knows_of_wait(watch->slot, watch->wait); }
@@ -42,6 +49,15 @@ static void protect(uint64_t start, uint64_t end, int protection) {
         dprintf(STDERR_FILENO, "npu-cts emulator: cannot watch all pinned memory (%m): raise vm.max_map_count\n");
 }
 
+static void protect_unless_lent(uint64_t start, uint64_t end, int protection) {
+    FOR_EACH_LOAN(loan) {
+        if (start >= end || loan->end <= start || end <= loan->start) continue;
+        protect_unless_lent(start, loan->start, protection);
+        return protect_unless_lent(loan->end, end, protection);
+    }
+    protect(start, end, protection);
+}
+
 /* Give the pages of this range what the watches on them ask for. The caller holds watch_lock. */
 static void renew_protection(uint64_t start, uint64_t end) {
     start = page_of(start), end = page_of(end - 1) + getpagesize();
@@ -49,8 +65,9 @@ static void renew_protection(uint64_t start, uint64_t end) {
     for (int bars_reads = 0; bars_reads <= 1; bars_reads++) FOR_EACH_WATCH(watch) {
         if (watch->bars_reads != bars_reads || watch->open_for != NOBODY || !meets(watch, start, end)) continue;
         uint64_t from = watch->address, to = watch->address + watch->size;
+        if (!is_in_checked_memory(from) && to > end_of_registration(from, 1)) to = end_of_registration(from, 1);
         if (spares_shared_pages) from = page_of(from + getpagesize() - 1), to = watch->wait ? from : page_of(to);
-        protect(from > start ? from : start, to < end ? to : end, bars_reads ? PROT_NONE : PROT_READ);
+        protect_unless_lent(from > start ? from : start, to < end ? to : end, bars_reads ? PROT_NONE : PROT_READ);
     }
 }
 
@@ -71,6 +88,12 @@ static void pinned_block_was_freed(uint64_t address, uint64_t size) {
     pthread_mutex_unlock(&watch_lock);
 }
 
+static void end_watches_within(uint64_t start, uint64_t end) {
+    pthread_mutex_lock(&watch_lock);
+    FOR_EACH_WATCH(watch) if (meets(watch, start, end)) remove_watch(watch--);
+    pthread_mutex_unlock(&watch_lock);
+}
+
 /* The kernel is about to use memory in a way that we cannot follow, and a protected page would make that fail. */
 static void spare_shared_pages(const char *cause) {
     if (atomic_exchange(&spares_shared_pages, true)) return;
@@ -82,6 +105,7 @@ static void spare_shared_pages(const char *cause) {
 
 /* This is called whenever the GIL changes hands, and after each call of CANN. */
 static void close_open_watches(void) {
+    if (dispatches_raw_calls) dispatch_raw_calls(); /* This thread may be older than the shim. */
     if (watches_are_open_for == NOBODY || watches_are_open_for == pthread_self()) return;
     const int saved_errno = errno;
     pthread_mutex_lock(&watch_lock);
@@ -121,11 +145,26 @@ static bool breaks_a_watch(uint64_t start, uint64_t end, bool writes, bool unles
 
 /* This is for an access whose bytes are all known, such as a system call's. */
 static void declare_access(uint64_t address, uint64_t size, bool writes) {
-    if (size && is_in_checked_memory(address) && breaks_a_watch(address, address + size, writes, false)) npu_cts_host_touched(address, size, writes);
+    if (size && may_be_watched(address, size) && breaks_a_watch(address, address + size, writes, false)) npu_cts_host_touched(address, size, writes);
+}
+
+/* The program's own memory has no second address, so its pages stay open for as long as they are lent. */
+static void change_loan(uint64_t address, uint64_t size, bool begins) {
+    const struct range pages = {page_of(address), page_of(address + size - 1) + getpagesize()};
+    pthread_mutex_lock(&watch_lock);
+    if (begins) put(&loans, &pages, sizeof pages);
+    else FOR_EACH_LOAN(loan) {
+        if (loan->start != pages.start || loan->end != pages.end) continue;
+        *loan = *(struct range *)(loans.bytes + (loans.size -= sizeof *loan));
+        break;
+    }
+    FOR_EACH_WATCH(watch) if (meets(watch, pages.start, pages.end)) renew_protection(watch->address, watch->address + watch->size);
+    pthread_mutex_unlock(&watch_lock);
 }
 
 /* Return an address at which the same bytes are not protected. Give it to give_back afterwards. */
 static uint64_t lend(uint64_t address, uint64_t size) {
+    if (size && end_of_registration(address, size)) change_loan(address, size, true);
     if (!size || !is_in_checked_memory(address) || size > memory_start + memory_size - address) return address;
     const uint64_t offset = address - page_of(address);
     char *at = mmap(NULL, offset + size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, memory_file, page_of(address) - memory_start);
@@ -134,6 +173,7 @@ static uint64_t lend(uint64_t address, uint64_t size) {
 
 static void give_back(uint64_t lent, uint64_t address, uint64_t size) {
     if (lent != address) munmap((void *)page_of(lent), lent - page_of(lent) + size);
+    else if (size && loans.size && !is_in_checked_memory(address)) change_loan(address, size, false);
 }
 
 /* ---- Faults ---- */
@@ -141,10 +181,10 @@ static void give_back(uint64_t lent, uint64_t address, uint64_t size) {
 /* The signal is not ours. If it comes back, the earlier handler has passed it on to the one before itself: us. */
 static void pass_on(int number, const siginfo_t *info) {
     static int times;
-    handlers_are_in = 0;
+    handlers_are_in = dispatches_raw_calls = 0;
     if (times++) signal(number, SIG_DFL);
-    else sigaction(number, &earlier_handlers[number == SIGTRAP], NULL);
-    if (number == SIGTRAP || info->si_code <= 0) raise(number);
+    else sigaction(number, &earlier_handlers[number], NULL);
+    if (number != SIGSEGV || info->si_code <= 0) raise(number);
 }
 
 enum { PAGES_OF_AN_INSTRUCTION = 32 };
@@ -220,7 +260,7 @@ static bool is_write(uint64_t address, const ucontext_t *context) {
 
 static void on_fault(int number, siginfo_t *info, void *context) {
     const uint64_t address = (uintptr_t)info->si_addr;
-    if (info->si_code != SEGV_ACCERR || !is_in_checked_memory(address)) return pass_on(number, info);
+    if (info->si_code != SEGV_ACCERR || !may_be_watched(address, 1)) return pass_on(number, info);
     const int saved_errno = errno;
     const bool writes = is_write(address, context), is_hit = breaks_a_watch(address, address + 1, writes, true);
     /* The threads of a parallel operator have no line. The thread that called it works on it too, so it goes first. */
@@ -231,15 +271,15 @@ static void on_fault(int number, siginfo_t *info, void *context) {
 }
 
 static void install_handler(int number, void (*handler)(int, siginfo_t *, void *)) {
-    struct sigaction ours = {.sa_sigaction = handler, .sa_flags = SA_SIGINFO | SA_RESTART}, before;
-    if (sigaction(number, &ours, &before) == 0 && before.sa_sigaction != handler) earlier_handlers[number == SIGTRAP] = before;
+    struct sigaction ours = {.sa_sigaction = handler, .sa_flags = SA_SIGINFO | SA_RESTART | (number == SIGSYS ? SA_NODEFER : 0)}, before;
+    if (sigaction(number, &ours, &before) == 0 && before.sa_sigaction != handler) earlier_handlers[number] = before;
 }
 
 /* A handler that the program installs, such as faulthandler's, goes behind ours. It would take our faults for crashes. */
 static int our_sigaction(int number, const struct sigaction *action, struct sigaction *old) {
-    if ((number != SIGSEGV && number != SIGTRAP) || handlers_are_in != getpid()) return sigaction(number, action, old);
-    const struct sigaction before = earlier_handlers[number == SIGTRAP];
-    if (action) earlier_handlers[number == SIGTRAP] = *action;
+    if ((number != SIGSEGV && number != SIGTRAP && number != SIGSYS) || handlers_are_in != getpid()) return sigaction(number, action, old);
+    const struct sigaction before = earlier_handlers[number];
+    if (action) earlier_handlers[number] = *action;
     if (old) *old = before;
     return 0;
 }
@@ -250,6 +290,7 @@ static const sigset_t *sparing_faults(int how, const sigset_t *signals, sigset_t
     *room = *signals;
     sigdelset(room, SIGSEGV);
     sigdelset(room, SIGTRAP);
+    sigdelset(room, SIGSYS);
     return room;
 }
 
@@ -277,13 +318,15 @@ static void end_watch(const struct watch_change *change) {
             ended = watch;
     }
     if (!ended) return;
-    if (!change->wait || spares_shared_pages) return remove_watch(ended);
+    /* A program may unmap its own memory without a word to CANN, so no watch of that outlasts its copy. */
+    if (!change->wait || spares_shared_pages || !is_in_checked_memory(change->address)) return remove_watch(ended);
     ended->slot = change->slot, ended->wait = change->wait, ended->openings = 0;
     if (settled_count >= KEPT_SETTLED_WATCHES) remove_watch(oldest_settled);
 }
 
 static void change_watch(const struct watch_change *change) {
     if (!change->begins) return end_watch(change);
+    if (!may_be_watched(change->address, 1)) return;
     forget_settled_watches(change->address, change->address + change->size);
     put(&watch_table, &(struct watch){change->address, change->size, change->bars_reads}, sizeof(struct watch));
     renew_protection(change->address, change->address + change->size);
@@ -299,7 +342,9 @@ static bool receive_watches(int fd, uint64_t count) {
     pthread_mutex_lock(&watch_lock);
     install_handler(SIGSEGV, on_fault);
     install_handler(SIGTRAP, on_step);
+    install_handler(SIGSYS, on_raw_call);
     handlers_are_in = getpid();
+    dispatches_raw_calls = 1;
     while (count-- && (received = transfer(fd, &change, sizeof change, false))) change_watch(&change);
     pthread_mutex_unlock(&watch_lock);
     return received && transfer(fd, &done, sizeof done, true);
@@ -308,6 +353,8 @@ static bool receive_watches(int fd, uint64_t count) {
 static void forget_parents_watches(void) {
     pthread_mutex_init(&watch_lock, NULL);
     FOR_EACH_WATCH(watch) protect(watch->address, watch->address + watch->size, PROT_READ | PROT_WRITE);
-    watch_table.size = 0;
+    watch_table.size = loans.size = 0;
+    has_asked_for_dispatch = dispatches_raw_calls = 0;
+    forget_parents_registrations();
     watches_are_open_for = NOBODY;
 }

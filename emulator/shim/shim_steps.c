@@ -1,5 +1,5 @@
 
-/* ---- What depends on the processor: whether a fault was a store, and running just the instruction that faulted ---- */
+/* ---- What depends on the processor: whether a fault was a store, running one instruction, and system calls ---- */
 
 enum direction { UNKNOWN_DIRECTION, LOAD, STORE };
 
@@ -77,4 +77,31 @@ static bool begin_step(ucontext_t *context) { return false; }
 static void end_step(ucontext_t *context) {}
 
 #endif
+#endif
+
+#if defined(__x86_64__)
+
+static const bool can_make_raw_calls = true;
+static void repeat_raw_call(ucontext_t *context) { context->uc_mcontext.gregs[REG_RIP] -= 2; }
+static void finish_raw_call(ucontext_t *context, long result) { context->uc_mcontext.gregs[REG_RAX] = result; }
+
+static void arguments_of_raw_call(const ucontext_t *context, long *given) {
+    static const int registers[] = {REG_RDI, REG_RSI, REG_RDX, REG_R10, REG_R8, REG_R9};
+    for (int at = 0; at < 6; at++) given[at] = context->uc_mcontext.gregs[registers[at]];
+}
+
+#elif defined(__aarch64__)
+
+static const bool can_make_raw_calls = true;
+static void repeat_raw_call(ucontext_t *context) { context->uc_mcontext.pc -= 4; }
+static void finish_raw_call(ucontext_t *context, long result) { context->uc_mcontext.regs[0] = result; }
+static void arguments_of_raw_call(const ucontext_t *context, long *given) { memcpy(given, context->uc_mcontext.regs, 6 * sizeof *given); }
+
+#else
+
+static const bool can_make_raw_calls = false;
+static void repeat_raw_call(ucontext_t *context) {}
+static void finish_raw_call(ucontext_t *context, long result) {}
+static void arguments_of_raw_call(const ucontext_t *context, long *given) {}
+
 #endif

@@ -229,6 +229,7 @@ static void *start_thread(void *data) {
     learn(&own_clock, &start->clock);
     if (own_slot != NO_SLOT) pthread_setspecific(python_thread_exit, &own_slot);
     free(start);
+    dispatch_raw_calls();
     return routine(argument);
 }
 
@@ -237,7 +238,7 @@ static int our_pthread_create(pthread_t *thread, const pthread_attr_t *attribute
     static atomic_uint started;
     const bool may_be_checked = machine_is_checked || lifeline < 0;
     const bool is_pythons = may_be_checked && is_within(python_itself, __builtin_return_address(0)) && is_python_thread();
-    struct thread_start *start = is_pythons || has_news_for_others() ? calloc(1, sizeof *start) : NULL;
+    struct thread_start *start = may_be_checked ? calloc(1, sizeof *start) : NULL;
     if (!start) return pthread_create(thread, attributes, routine, argument);
     start->routine = routine, start->argument = argument;
     learn(&start->clock, is_pythons && own_slot == NO_SLOT ? &latest : &own_clock);

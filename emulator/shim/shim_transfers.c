@@ -52,7 +52,7 @@ static long make_call(const struct transfer *transfer, bool is_raw, const long *
 
 static bool has_pinned_piece(const struct iovec *pieces, size_t count) {
     for (size_t at = 0; pieces && count <= MOST_PIECES && at < count; at++)
-        if (is_in_checked_memory((uintptr_t)pieces[at].iov_base)) return true;
+        if (may_be_watched((uintptr_t)pieces[at].iov_base, pieces[at].iov_len)) return true;
     return false;
 }
 
@@ -113,7 +113,7 @@ static long carry_out_transfer(const struct transfer *transfer, bool is_raw, lon
     if (transfer->form == UNFOLLOWED || !machine_is_checked) return make_call(transfer, is_raw, given);
     if (!transfer->writes && transfer->form != ITEMS) note_message(given[0]);
     if (transfer->form == PIECES || transfer->form == MESSAGE) return call_on_pieces(transfer, is_raw, given);
-    return is_in_checked_memory(given[transfer->buffer]) ? call_on_buffer(transfer, is_raw, given) : make_call(transfer, is_raw, given);
+    return call_on_buffer(transfer, is_raw, given);
 }
 
 #define DEFINE_TRANSFER(name, ...) \

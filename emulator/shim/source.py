@@ -17,6 +17,7 @@ from ..protocol.signatures import SIGNATURES, VALUE_WAIT_CALLS
 _C_FILES = (
     "shim.c",
     "shim_places.c",
+    "shim_posting.c",
     "shim_lines.c",
     "shim_callbacks.c",
     "shim_conditions.c",
@@ -24,6 +25,17 @@ _C_FILES = (
     "shim_atb.c",
 )
 _STAND_INS_MODULE = "npu_cts.emulator.operators.stand_ins"
+_WRAPPED_CALLS = {
+    "aclrtCreateEventExWithFlag": ("make_event", "p0, p1"),
+    "aclrtDestroyEvent": ("destroy_event", "p0"),
+    "aclrtRecordEvent": ("use_event", "RECORD_EVENT, p0, p1"),
+    "aclrtStreamWaitEvent": ("use_event", "WAIT_FOR_EVENT, p1, p0"),
+    "aclmdlRICaptureGetInfo": ("answer_with_zero", "p0, p1"),
+    "HcclGetCommAsyncError": ("answer_with_zero", "p0, p1"),
+    "aclrtHostRegisterV2": ("register_memory", "p0, p1, p2"),
+    "aclrtHostUnregister": ("unregister_memory", "p0"),
+}
+"""Each has the function of the shim that sends its request or does without, and that function's further arguments."""
 _LETTERS = {
     "str": "s",
     "tensor": "t",
@@ -70,6 +82,9 @@ def _function(index: int, signature: Signature, stand_ins: Sequence[str]) -> str
     if signature.answer is Answer.TEXT:
         result = f'call("{name}", &request) ? NULL : strcpy(text, last_text)'
         return f"const char *{head} {{ static char text[TEXT_BYTES]; {body}return {result}; }}"
+    if name in _WRAPPED_CALLS:
+        function, arguments = _WRAPPED_CALLS[name]
+        return f'int {head} {{ {body}return {function}("{name}", &request, {arguments}); }}'
     return f'int {head} {{ {body}return call("{name}", &request); }}'
 
 

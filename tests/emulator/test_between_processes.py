@@ -130,3 +130,38 @@ def test_ranks_that_take_two_groups_in_two_orders_get_a_table_of_where_each_is(n
     ]
     assert waiting[0].group == waiting[1].group != waiting[2].group
     assert all(__file__.rpartition("/")[2] in position.line for position in waiting)
+
+
+def fill_for_another(npu, address, filled):
+    """Rank 1 fills some of a tensor of rank 0's, before any task of rank 0 has touched it."""
+    from torch.multiprocessing.reductions import reduce_tensor
+
+    torch.npu.current_stream()
+    torch.npu.set_device(0)
+    meeting = dist.FileStore(f"{address}.store", 2)
+    if npu.rank == 1:
+        meeting.get("listening")
+        with Client(address) as owner:
+            rebuild, arguments = owner.recv()
+            rebuild(*arguments)[:filled] = 1
+            torch.npu.synchronize()
+            return owner.send("done")
+    bucket = torch.empty(1024, device="npu")  # made
+    with Listener(address) as listener:
+        meeting.set("listening", "")
+        with listener.accept() as writer:
+            writer.send(reduce_tensor(bucket))
+            writer.recv()
+    bucket.sum().item()
+
+
+@pytest.mark.parametrize("settings", [None, "expandable_segments:True"])
+def test_unwritten_bytes_are_followed_in_shared_memory_and_a_peers_write_counts(
+    npu_fresh, tmp_path_factory, mark_at, settings
+):
+    found, env = [], {"PYTORCH_NPU_ALLOC_CONF": settings}
+    for filled in (1024, 1000):
+        address = str(tmp_path_factory.mktemp("ipc") / "s")
+        owner, _ = npu_fresh(fill_for_another, address, filled, ranks=2, races="report", env=env)
+        found.append([(finding.kind, mark_at(finding.made_at)) for finding in owner.race_findings])
+    assert found == [[], [("unwritten", "made")]]

@@ -32,7 +32,36 @@ def test_a_copy_of_registered_memory_is_made_in_its_turn_and_not_at_once(npu_fre
         torch.npu.synchronize()
         return [*statuses, cann.aclrtHostUnregister(source), cann.aclrtHostUnregister(source)], early, host[1].tolist()
 
-    assert npu_fresh(body, races="fail")[0].value == ([0, 507910, 0, 0, 0, 507911], [1] * 4, [6] * 4)
+    assert npu_fresh(body)[0].value == ([0, 507910, 0, 0, 0, 507911], [1] * 4, [6] * 4)
+
+
+def test_the_hosts_accesses_to_registered_memory_are_checked_and_its_neighbours_stay_usable(found_in):
+    def body(npu, touch, waits):
+        cann, pages, size = ctypes.CDLL("libascendcl.so"), mmap.mmap(-1, 3 * mmap.PAGESIZE), ctypes.c_size_t(16)
+        rows, device = torch.frombuffer(pages, dtype=torch.float32).view(-1, 4).fill_(1), torch.zeros(4).npu()
+        source, target, on_card = (ctypes.c_void_p(each.data_ptr()) for each in (rows[0], rows[1], device))
+        assert cann.aclrtHostRegisterV2(source, ctypes.c_uint64(len(pages)), 2) == 0
+        assert cann.aclrtMemcpyAsync(on_card, size, source, size, HOST_TO_DEVICE, current_stream()) == 0  # upload
+        device.mul_(3)
+        assert cann.aclrtMemcpyAsync(target, size, on_card, size, DEVICE_TO_HOST, current_stream()) == 0  # download
+        with open("/dev/zero", "rb", buffering=0) as zeros:
+            assert zeros.readinto(rows[2:].numpy()) == rows[2:].nbytes
+        assert rows[2:].add_(2).eq(2).all()
+        if waits:
+            npu.synchronize()
+        touch(rows)
+        npu.synchronize()
+        assert rows[1].tolist() == [3] * 4
+        assert cann.aclrtHostUnregister(source) == 0
+
+    def read(rows):
+        rows[1].tolist()  # read
+
+    def write(rows):
+        rows[0] = 1  # write
+
+    found = [found_in(body, touch, waits) for waits in (False, True) for touch in (read, write)]
+    assert found == [["race download read"], ["race upload write"], [], []]
 
 
 def test_a_kernel_can_use_host_memory_that_is_swapped(npu_fresh):

@@ -4,11 +4,13 @@ import ctypes
 import faulthandler
 import mmap
 import os
+import platform
 import signal
 import socket
 import struct
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -42,6 +44,19 @@ def to_socket(file, send):
         return file.write(far.recv(send(near), socket.MSG_WAITALL))
 
 
+def without_the_c_library(number, *arguments):
+    """The code moves a number and three arguments to the registers of a system call on x86_64, and makes the call."""
+    with mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_WRITE | mmap.PROT_EXEC | mmap.PROT_READ) as code:
+        code.write(bytes.fromhex("4889f8 4889f7 4889d6 4889ca 0f05 c3"))
+        call = ctypes.CFUNCTYPE(*[ctypes.c_long] * 5)(ctypes.addressof(ctypes.c_char.from_buffer(code)))
+        return call(number, *arguments)
+
+
+def in_a_new_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 INTO_MEMORY = {
     "read": lambda file, row: file.readinto(row),
     "readv": lambda file, row: os.readv(file.fileno(), [row[:9], row[9:]]),
@@ -59,6 +74,10 @@ OUT_OF_MEMORY = {
     "send": lambda file, row: to_socket(file, lambda end: end.send(row)),
     "sendmsg": lambda file, row: to_socket(file, lambda end: end.sendmsg([row])),
 }
+if platform.machine() == "x86_64":
+    INTO_MEMORY["raw read"] = lambda file, row: without_the_c_library(0, file.fileno(), row.ctypes.data, len(row))
+    INTO_MEMORY["raw read in a thread"] = lambda *arguments: in_a_new_thread(INTO_MEMORY["raw read"], *arguments)
+    OUT_OF_MEMORY["raw write"] = lambda file, row: without_the_c_library(1, file.fileno(), row.ctypes.data, len(row))
 CALLS = INTO_MEMORY | OUT_OF_MEMORY
 
 

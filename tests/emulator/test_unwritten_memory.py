@@ -1,5 +1,6 @@
 """Bytes that nothing wrote are a finding where they decide a result, an index or a length, and nowhere else."""
 
+import ctypes
 import importlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -199,3 +200,16 @@ def test_threads_whose_operators_are_prepared_in_the_queue_write_their_own_block
         return {tuple(ThreadPoolExecutor(3).map(work, range(3))) for _ in range(150)}
 
     assert npu_fresh(body, env={"TASK_QUEUE_ENABLE": "2"}, races="fail")[0].value == {(5, 10, 15)}
+
+
+def test_an_abort_excuses_what_its_tasks_would_have_written_and_no_later_tensor(found_in):
+    def body(npu):
+        dropped = torch.empty(8, device="npu")
+        dropped[:4].fill_(1).sum().item()
+        dropped[4:].fill_(1)
+        _ = npu.current_stream().npu_stream  # This empties torch_npu's task queue.
+        assert ctypes.CDLL("libascendcl.so").aclrtDeviceTaskAbort(0, 0) == 0
+        dropped.sum().item()
+        torch.empty(8, device="npu").sum().item()  # later
+
+    assert found_in(body) == ["unwritten later later later"]

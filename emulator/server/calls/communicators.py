@@ -86,7 +86,10 @@ def member_named(caller: Caller, name: str | None) -> Member:
 
 @serves("HcclGetCommAsyncError")
 def link_error(caller: Caller, member: Member) -> int:
-    """A lost rank or an injected fault of a link shows as an error of the streams, and never here."""
+    """A lost rank or an injected fault of a link shows as an error of the streams, and never here.
+
+    The shim counts on that, and asks only once.
+    """
     return 0
 
 

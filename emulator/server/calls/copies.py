@@ -3,6 +3,7 @@
 import struct
 from typing import NamedTuple
 
+from ...device.address_space import is_shared
 from ...device.callbacks import Callback
 from ...device.errors import Code, DeviceError, require
 from ...device.spans import Span
@@ -11,7 +12,7 @@ from ...device.tasks import Stream, Task
 from ...operators import kernels
 from ..caller import Caller, serves
 from ..process import OWN_THREAD
-from .memory import is_shared, may_be_on_device
+from .memory import may_be_on_device
 
 _HOST_TO_HOST, _HOST_TO_DEVICE, _DEVICE_TO_HOST, _BY_ADDRESS = 0, 1, 2, 4
 _COPY_STEP = 4 << 20
@@ -37,7 +38,7 @@ class RegisteredCopy(NamedTuple):
 def copy_now(caller: Caller, target: int, capacity: int, source: int, size: int, direction: int) -> None:
     """It waits for no stream, as on a card."""
     _check_copy(caller, target, capacity, source, size, direction)
-    caller.host.access_now(Task("synchronous copy", *_spans_of(target, source, size)), caller.current_device)
+    caller.host.access_now(_task_of(caller, "synchronous copy", target, source, size), caller.current_device)
     _move(caller, target, source, size)
 
 
@@ -62,7 +63,8 @@ def _queue_copy(caller: Caller, target: int, source: int, size: int, stream: Str
         caller.host.launch(stream, kernels.copy(target, Span(source, size)))
     elif all(map(caller.host.holdings.is_registered, pageable)):
         callback = Callback(RegisteredCopy(target, source, size), is_the_programs=False)
-        caller.process.callbacks.thread(OWN_THREAD).launch(stream, callback, True, *_spans_of(target, source, size))
+        task = _task_of(caller, "copy", target, source, size)
+        caller.process.callbacks.thread(OWN_THREAD).launch(stream, callback, blocks=True, like=task)
     else:
         # The device cannot reach pageable memory later, so CANN waits for the stream and then copies at once.
         caller.host.synchronize_stream(stream)
@@ -130,10 +132,14 @@ def prefetch(caller: Caller, address: int, size: int, stream: Stream) -> None:
     caller.host.launch(stream, Task("prefetch"))
 
 
-def _spans_of(target: int, source: int, size: int) -> tuple[list[Span], list[Span]]:
-    """Return what a copy reads and what it writes of the machine's memory."""
-    reads, writes = ([Span(each, size)] if is_shared(each) else [] for each in (source, target))
-    return reads, writes
+def _task_of(caller: Caller, name: str, target: int, source: int, size: int) -> Task:
+    """Return what a copy reads and writes of the machine's memory, and of the program's own that is registered."""
+    ends = Span(source, size), Span(target, size)
+    registered = tuple(end for end in ends if not is_shared(end.address) and caller.host.holdings.is_registered(end))
+    reads, writes = ([end] if is_shared(end.address) or end in registered else [] for end in ends)
+    task = Task(name, reads, writes)
+    task.registered = registered
+    return task
 
 
 def _move(caller: Caller, target: int, source: int, size: int) -> None:

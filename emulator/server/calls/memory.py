@@ -2,8 +2,7 @@
 
 import struct
 
-from ...device.address_space import ALIGNMENT, BASE_ADDRESS
-from ...device.config import WHOLE_SPACE
+from ...device.address_space import ALIGNMENT, is_shared
 from ...device.errors import Code, require
 from ...device.holdings import PagesHandle
 from ...device.spans import Span
@@ -123,8 +122,3 @@ def may_be_on_device(caller: Caller, address: int) -> bool:
     """Pinned memory that is registered has a device address too, and here that is the same number."""
     found = caller.memory.find(address)
     return found is not None and (found.card is not None or caller.host.holdings.is_registered(Span(address, 1)))
-
-
-def is_shared(address: int) -> bool:
-    """Tell whether the address is in the machine's memory, and not in the client's own."""
-    return BASE_ADDRESS <= address < BASE_ADDRESS + WHOLE_SPACE

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 from ...device.collectives import Reduction
 from ...device.errors import Code, DeviceError, is_model_gap, require
-from ...device.findings import Finding
+from ...device.findings import Finding, Origin
 from ...device.memory import TensorView, round_up
 from ...device.spans import Span
 from ...device.tasks import Kernel, Stream
@@ -23,12 +23,11 @@ from ...operators.limits import check_limits
 from ...operators.missing import advice_for_misdeclared, advice_for_missing
 from ...operators.plugin_kernels import call_plugin, plugin_kernel
 from ...operators.registry import STAND_INS, STAND_INS_TOUCH, Operator
-from ...protocol.wire import Payload, origin_in
+from ...protocol.wire import Payload, launches_in
 from ..caller import Caller, serves
+from . import posted
 from .communicators import member_named
 
-_PLACE = struct.Struct("QQQ")
-"""Where a launch runs: its stream, and the address and size of its workspace."""
 _WORKSPACE_STEP = 512
 _REHEARSED_WORKSPACE = 16 << 20
 """Any operator may ask for a workspace on a card. On the 950, fills and multiplications ask for this much."""
@@ -83,20 +82,39 @@ def _workspace_bytes(operator: Operator, given: Arguments) -> int:
     return round_up(size, _WORKSPACE_STEP)
 
 
-def launch_batch(caller: Caller, batch: Payload, may_block: bool) -> bool:
+def launch_batch(caller: Caller, batch: bytes, may_block: bool) -> bool:
     """Tell whether a stream is now full. The caller has gone on, so a refused launch can only fail its stream."""
-    depth, is_full = caller.host.machine.config.queue_depth, False
-    launch = _launch if caller.process.injector is None else _launch_watched
-    current, last_handle = caller.process.current, None
-    while batch:
-        handle, workspace, workspace_bytes = batch.fields(_PLACE)
-        line, call = batch.blob(), batch.blob() or b""
-        current.line = None if line is None else origin_in(line)
+    process, streams = caller.process, dict[int, Stream]()
+    launch = _launch if process.injector is None else _launch_watched
+    known, run, last_handle = process.operators, list[tuple[Kernel, Origin | None]](), -1
+    is_plain = process.injector is None and not may_block
+    for handle, workspace, workspace_bytes, line, call in launches_in(batch):
+        # A loop issues the same operators on the same blocks, and making a kernel costs more than a small one.
+        kernel = known.kernel_for(call) if call and is_plain else None
+        if run and (kernel is None or handle != last_handle):
+            _launch_run(caller, streams[last_handle], run)
+        if call is None:
+            process.current.line = line
+            if stream := posted.carry_out(caller, action=workspace_bytes, number=workspace, other=handle):
+                streams[handle] = stream
+            continue
         if handle != last_handle:
-            stream, last_handle = caller.lookup("stream", handle), handle
-        launch(caller, stream, call, workspace, workspace_bytes, may_block)
-        is_full = is_full or len(stream.queue) >= depth
-    return is_full
+            streams[handle], last_handle = caller.lookup("stream", handle), handle
+        if kernel is None:
+            process.current.line = line
+            launch(caller, streams[handle], call, workspace, workspace_bytes, may_block)
+        else:
+            run.append((_with_workspace(kernel, workspace, workspace_bytes) if workspace_bytes else kernel, line))
+    if run:
+        _launch_run(caller, streams[last_handle], run)
+    return any(map(caller.host.machine.is_full, streams.values()))
+
+
+def _launch_run(caller: Caller, stream: Stream, run: list[tuple[Kernel, Origin | None]]) -> None:
+    """Launch kernels that follow one another on a stream, and empty the list."""
+    for kernel, error in caller.host.launch_all(stream, run):
+        _fail(caller, stream, kernel.name, error)
+    run.clear()
 
 
 def _launch_watched(caller: Caller, stream: Stream, call: bytes, workspace: int, size: int, may_block: bool) -> None:
@@ -106,11 +124,7 @@ def _launch_watched(caller: Caller, stream: Stream, call: bytes, workspace: int,
 
 def _launch(caller: Caller, stream: Stream, call: bytes, workspace: int, workspace_bytes: int, may_block: bool) -> None:
     try:
-        # A loop issues the same operators on the same blocks, and making a kernel costs more than a small one.
-        known = caller.process.operators
-        if (kernel := known.kernels.get(call)) is None and (kernel := known.forms.kernel_for(call)):
-            known.keep(call, kernel)
-        if kernel is None:
+        if (kernel := caller.process.operators.kernel_for(call)) is None:
             _launch_anew(caller, stream, call, Span(workspace, workspace_bytes), may_block)
         else:
             caller.host.launch(stream, _with_workspace(kernel, workspace, workspace_bytes), may_block)

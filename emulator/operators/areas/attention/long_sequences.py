@@ -4,13 +4,11 @@ That kernel multiplies in the inputs' type, as a card does. On some processors t
 in float32. The shapes are those of tiles.py, which takes every other call.
 """
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from . import tiles
-from .tiles import Scoring, Statistics, Tile
+from .tiles import Scoring, Statistics
 
 
 def attend_for_inference(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, out: Tensor) -> Statistics:
@@ -19,7 +17,7 @@ def attend_for_inference(query: Tensor, key: Tensor, value: Tensor, scoring: Sco
         return tiles.attend(query, key, value, scoring, out)
     log_sums, group = torch.empty(*query.shape[:2], 1), len(query) // len(key)
 
-    def attend_with(kv_heads: slice, _: Iterator[Tile]) -> None:
+    def attend_with(kv_heads: slice) -> None:
         for head in range(kv_heads.start * group, kv_heads.stop * group):
             inputs = _of_one_head(query[head], key[head // group], value[head // group])
             result, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
@@ -27,7 +25,7 @@ def attend_for_inference(query: Tensor, key: Tensor, value: Tensor, scoring: Sco
             )
             out[head], log_sums[head, :, 0] = result[0, 0], log_sum[0, 0]
 
-    tiles.for_all_heads(attend_with, query, key, scoring.window)
+    tiles.for_all_heads(attend_with, query, key)
     return Statistics(log_sums, torch.ones_like(log_sums))
 
 
@@ -40,7 +38,7 @@ def attend_backward(
         return tiles.attend_backward(inputs, result, grad, saved, scoring, grads)
     log_sums, group = (saved.largest + saved.total.log())[..., 0], len(query) // len(key)
 
-    def differentiate(kv_heads: slice, _: Iterator[Tile]) -> None:
+    def differentiate(kv_heads: slice) -> None:
         for kv_head in range(kv_heads.start, kv_heads.stop):
             sums = torch.zeros(2, *key.shape[1:])
             for head in range(kv_head * group, (kv_head + 1) * group):
@@ -54,7 +52,7 @@ def attend_backward(
                 sums += torch.cat(others)[:, 0]
             grads[1][kv_head], grads[2][kv_head] = sums
 
-    tiles.for_all_heads(differentiate, query, key, scoring.window)
+    tiles.for_all_heads(differentiate, query, key)
     return torch.zeros(len(query))
 
 

@@ -86,7 +86,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, out: Ten
                 total.masked_fill_(is_blind, ZEROED_TOTAL)
             out[tile[:2]], saved.largest[tile[:2]], saved.total[tile[:2]] = result, largest, total
 
-    for_all_heads(attend_with, query, key, scoring.window)
+    _for_all_tiles(attend_with, query, key, scoring.window)
     return saved
 
 
@@ -120,31 +120,37 @@ def attend_backward(
                 sink_grad[tile.heads] -= (sink_weights * mean_grad).sum((1, 2))
         grads[1][kv_heads], grads[2][kv_heads] = key_grad.mul_(scoring.scale), value_grad
 
-    for_all_heads(differentiate, query, key, scoring.window)
+    _for_all_tiles(differentiate, query, key, scoring.window)
     return sink_grad
 
 
-def for_all_heads(work: Callable[[slice, Iterator[Tile]], None], query: Tensor, key: Tensor, window: Window) -> None:
+def _for_all_tiles(work: Callable[[slice, Iterator[Tile]], None], query: Tensor, key: Tensor, window: Window) -> None:
     """Call `work` for each run of KV heads, with its tiles. The tiles follow from the shapes, and not from the host."""
     (heads, rows, _), (kv_heads, columns, _) = query.shape, key.shape
     group = heads // kv_heads
-    run = max(1, _TILE_SCORES // max(1, group * rows * columns))
     tile_rows = max(_TILE_SCORES // max(1, group * columns), -(-_LEAST_TILE_ROWS // group))
 
-    def work_from(first: int) -> None:
-        last = min(first + run, kv_heads)
+    def work_on(its_kv_heads: slice) -> None:
         bands = (slice(start, min(start + tile_rows, rows)) for start in range(0, rows, tile_rows))
-        its_heads = slice(first * group, last * group)
-        work(slice(first, last), (Tile(its_heads, band, window.columns_for(band, columns)) for band in bands))
+        its_heads = slice(its_kv_heads.start * group, its_kv_heads.stop * group)
+        work(its_kv_heads, (Tile(its_heads, band, window.columns_for(band, columns)) for band in bands))
 
+    for_all_heads(work_on, query, key)
+
+
+def for_all_heads(work: Callable[[slice], None], query: Tensor, key: Tensor) -> None:
+    """Call `work` for each run of KV heads, on several threads if there is enough to do."""
+    (heads, rows, _), (kv_heads, columns, _) = query.shape, key.shape
+    run = max(1, _TILE_SCORES // max(1, heads // kv_heads * rows * columns))
+    runs = [slice(first, min(first + run, kv_heads)) for first in range(0, kv_heads, run)]
     if heads * rows * columns < SCORES_WORTH_THREADS:
-        for first in range(0, kv_heads, run):
-            work_from(first)
+        for its_kv_heads in runs:
+            work(its_kv_heads)
         return
     # The results were made in the caller's mode, and a new thread does not inherit it.
-    in_same_mode = torch.inference_mode(torch.is_inference_mode_enabled())(work_from)
+    in_same_mode = torch.inference_mode(torch.is_inference_mode_enabled())(work)
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
-        list(pool.map(in_same_mode, range(0, kv_heads, run)))
+        list(pool.map(in_same_mode, runs))
 
 
 def _scores(queries: Tensor, keys: Tensor, tile: Tile, scoring: Scoring) -> Tensor:
