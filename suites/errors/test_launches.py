@@ -78,11 +78,17 @@ def test_a_copy_whose_wait_fails_does_not_overtake_earlier_work(npu_fresh):
         doubled = source * 2
         with contextlib.suppress(RuntimeError):
             source.copy_(data(0))
-        seen = doubled.cpu()
-        with symptom_of("copy-follows-failed-wait", only_if=torch.equal(seen, data(0) * 2)):
-            check(seen, torch.full([8], 2, dtype=torch.int32))
+        return doubled.cpu(), source.data_ptr()
 
-    npu_fresh(body, schedule="awaited-first", races="report", inject="aclrtSynchronizeStream*")
+    (result,) = npu_fresh(body, schedule="awaited-first", races="report", inject="aclrtSynchronizeStream*")
+    seen, address = result.value
+    has_overtaken = torch.equal(seen, data(0) * 2)
+    # The checker sees the defect too, as a race on the source. Anything else is another fault.
+    own = [race for race in result.race_findings if {access.address for access in race.accesses} == {address}]
+    others = [race.text for race in result.race_findings if not (has_overtaken and race in own)]
+    assert not others, f"a race is not about the copy that overtook: {others[0]}"
+    with symptom_of("copy-follows-failed-wait", only_if=has_overtaken):
+        check(seen, torch.full([8], 2, dtype=torch.int32))
 
 
 @pytest.mark.parametrize("level", [1, 2])

@@ -53,15 +53,17 @@ ON_THE_DEVICE = race, deadlock, failed_task
 EVERY = *ON_THE_DEVICE, crash, wrong_numbers, another_ranks_error
 
 
-def beside(wrong, body, goes_first=False):
+def beside(wrong, body, place="last"):
     """Return a body that also does the wrong thing. Another rank's error needs one more rank than `body` does."""
 
     def both(npu, *args):
         if wrong is another_ranks_error:
             return wrong() if npu.rank == npu.world_size - 1 else body(npu, *args)
-        if goes_first:
+        if place != "last":
             wrong()
             _ = torch.npu.current_stream().npu_stream  # This empties torch_npu's task queue, which a crash would lose.
+            if place == "first and awaited":
+                torch.npu.synchronize()
             return body(npu, *args)
         try:
             return body(npu, *args)
