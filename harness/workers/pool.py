@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
@@ -21,6 +21,7 @@ from ..targets import Target
 from ..targets.adapters import Patch, Placement
 from .failures import failure_from
 from .fork_servers import ForkServers
+from .head_starts import HeadStarts
 from .leases import Leases
 from .ledger import Ledger
 from .messages import ForkRequest
@@ -59,6 +60,7 @@ _DEFAULTS = {
     "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
 }
 _MAX_IDLE_GROUPS = 3
+_MOST_RANKS_AHEAD = 2
 _Environment = frozenset[tuple[str, str]]
 
 
@@ -123,6 +125,7 @@ class Pool:
         self._import_addresses: dict[str, str] = {}
         self._fork_servers = ForkServers(target, mode)
         self._idle: list[PooledGroup] = []
+        self._head_starts = HeadStarts[PooledGroup]()
         self._group_numbers = itertools.count()
 
     @property
@@ -137,12 +140,13 @@ class Pool:
                     return pooled
                 self._retire_idle(pooled)
                 break
-        return self._assemble(needs)
+        return self._assemble(needs, is_fresh=not reuse)
 
     def seed(self, fault: Patch | None) -> None:
         """Every worker group from now on has this fault. How the earlier ones would have exited is of no interest."""
         while self._idle:
             self._idle.pop().resources.close()
+        self._head_starts.close()
         self.late_failures.clear()
         self.fault = fault
 
@@ -189,6 +193,7 @@ class Pool:
             if self._emulator:
                 everything.callback(self._emulator.close)
             everything.callback(self._fork_servers.close)
+            everything.callback(self._head_starts.close)
             for pooled in self._idle:
                 everything.callback(pooled.resources.close)
             self._idle, self._emulator = [], None
@@ -201,15 +206,33 @@ class Pool:
                 failure.args = (f"after running {', '.join(pooled.cases)}: {failure}",)
                 self.late_failures.append(failure)
 
-    def _assemble(self, needs: Needs) -> PooledGroup:
+    def _assemble(self, needs: Needs, is_fresh: bool) -> PooledGroup:
         with contextlib.ExitStack() as resources:
-            environment = dict(needs.environment)
+            cards = None if self._target is Target.HARDWARE else tuple(range(needs.cards))
             if self.leases:
                 lease = self.leases.acquire(needs.cards, give_up_others=self.retire_idle)
                 resources.callback(lease.release)
-                environment[VISIBLE_VARIABLE] = ",".join(map(str, lease.cards))
-            elif self._target is not Target.HARDWARE:
-                environment[VISIBLE_VARIABLE] = ",".join(map(str, range(needs.cards)))
+                cards = tuple(lease.cards)
+            self._running_emulator(needs.machine)  # If it has to be replaced, the groups that waited for it go too.
+            # A worker keeps its folder even if another one takes the name.
+            settings = needs, cards, needs.folder.stat().st_ino
+            if (pooled := self._head_starts.take(settings)) and not pooled.group.is_intact:
+                pooled.resources.close()
+                pooled = None
+            pooled = pooled or self._start(needs, cards)
+            resources.push(pooled.resources)
+            # A worker touches no card before its case does, so one that waits needs no lease.
+            if is_fresh and needs.ranks <= _MOST_RANKS_AHEAD and not self.nodes:
+                self._head_starts.prepare(settings, lambda: self._start(needs, cards))
+            pooled.group.await_start()
+            return replace(pooled, resources=resources.pop_all())
+
+    def _start(self, needs: Needs, cards: Sequence[int] | None) -> PooledGroup:
+        """Start the workers, and do not wait for them to load the target."""
+        with contextlib.ExitStack() as resources:
+            environment = dict(needs.environment)
+            if cards is not None:
+                environment[VISIBLE_VARIABLE] = ",".join(map(str, cards))
             late = {name: environment.pop(name) for name in self._late_names(environment)}
 
             address, emulator = None, self._running_emulator(needs.machine)
@@ -231,7 +254,6 @@ class Pool:
                 variables = late | {name: str(value) for name, value in identity.items() if needs.ranks > 1}
                 parent = self.nodes and self.nodes.parent_of(placement.ranks[0], environment)
                 workers.append(WorkerProcess(parent or fork_server, ForkRequest(placement, variables, needs.folder)))
-            group.await_start()
             return PooledGroup(needs, group, address, resources.pop_all())
 
     def _late_names(self, environment: Mapping[str, str]) -> set[str]:

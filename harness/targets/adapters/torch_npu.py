@@ -48,6 +48,7 @@ _FROM_TORCH_NPU = """
 def preload() -> None:
     with contextlib.suppress(ImportError):  # Without its tree, a build fails just the cases that use the tree.
         _tree()
+    _ = installed_package().has_ascendc  # Or each worker that uses the tree would search the package's files.
 
 
 @functools.cache
