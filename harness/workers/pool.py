@@ -87,6 +87,7 @@ class PooledGroup:
     rule: Rule = field(default_factory=Rule)
     """The rule of the latest case holds for the findings at the workers' exit."""
     calls: CallRecord = field(default_factory=CallRecord)
+    findings_at_exit: Sequence[Finding] = ()
 
 
 def environment_with(changes: Mapping[str, str | None]) -> _Environment:
@@ -171,7 +172,8 @@ class Pool:
         """Let the workers exit, and return what went wrong on the way. What they started ends with them."""
         losses = pooled.group.retire()
         pooled.group.kill()
-        findings = [found for found in self.take_findings(pooled) if pooled.rule.fails(found)]
+        pooled.findings_at_exit = self.take_findings(pooled)
+        findings = [found for found in pooled.findings_at_exit if pooled.rule.fails(found)]
         findings = [found for found in findings if not (losses and found.follows_lost_rank)]
         return failure_from(losses, findings) if losses or findings else None
 

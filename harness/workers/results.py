@@ -5,7 +5,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pytest
@@ -99,6 +99,16 @@ def judge(
     ]
     ordered = sorted([*outcomes, *silent], key=lambda outcome: outcome.rank)
     return [_result_of(outcome, done, reported, races) for outcome in ordered]
+
+
+def with_later_races(results: Sequence[RankResult], findings: Sequence[Finding], policy: Policy) -> list[RankResult]:
+    """Add the races of work that ran only when the workers exited, as it may after an injection."""
+    races = [each for each in findings if each.is_from_checker]
+    reported = [each.text for each in races if not policy.rule.excuses(each)]
+    return [
+        replace(result, races=[*(result.races or ()), *reported], race_findings=[*result.race_findings, *races])
+        for result in results
+    ]
 
 
 def _failure(done: Round, outcomes: Sequence[Outcome], findings: Sequence[Finding], trace: str | None) -> BaseException:

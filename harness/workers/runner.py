@@ -26,7 +26,7 @@ from .ledger import Ledger
 from .messages import Job
 from .policy import Policy
 from .pool import Needs, Pool, PooledGroup, environment_with
-from .results import RankResult, judge
+from .results import RankResult, judge, with_later_races
 
 DEFAULT_TIMEOUT = 120.0
 # Many faults are hangs, and each would take minutes to show with the usual patience.
@@ -68,6 +68,8 @@ class _Checkout:
             results = self._judged_round(call, module, last and not kills, kills)
             if last and self._fresh and not kills and (failure := self._pool.retire(self._pooled)):
                 raise failure
+            if last and self._policy.reports:
+                results = with_later_races(results, self._pooled.findings_at_exit, self._policy)
             if last and (unfired := self._pooled.calls.unfired(self.must_fire)):
                 raise SetupError(why_unfired(unfired[0], self._pooled.calls))
         except BaseException as error:

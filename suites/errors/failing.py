@@ -58,3 +58,9 @@ def killed_if_it_hangs():
         yield
     finally:
         signal.alarm(0)
+
+
+def assert_no_race_beside(result, addresses):
+    """The checker sees a defect too, as a race on the tensors that it spoils. Any other race is another fault."""
+    others = [race for race in result.race_findings if not {access.address for access in race.accesses} <= addresses]
+    assert not others, f"a race is not about the spoilt tensor: {others[0].text}"

@@ -9,7 +9,7 @@ from npu_cts.fixtures import torch
 from npu_cts.harness.assertions.symptoms import symptom_of
 from npu_cts.suites.collectives.groups import ENVIRONMENT
 from npu_cts.suites.errors import programs
-from npu_cts.suites.errors.failing import injects, meet_an_error, queue_level
+from npu_cts.suites.errors.failing import assert_no_race_beside, injects, meet_an_error, queue_level
 from npu_cts.suites.graphs.graphed import data
 
 pytestmark = [
@@ -50,14 +50,17 @@ def test_a_collective_that_raises_does_not_write_to_the_next_tensor(npu_fresh, n
             npu.distributed().all_reduce(npu.to_device(data(1)))
         later = npu.to_device(data(2))
         npu.synchronize()
-        seen = later.cpu()
-        # The other rank may not have replaced its own part yet.
-        is_a_sum = any(torch.equal(seen, data(2) + data(step)) for step in (1, 2))
-        with symptom_of("failed-call-leaves-work-running", only_if=is_a_sum):
-            programs.check(seen, data(2))
+        return later.cpu(), later.data_ptr()
 
     options = {"env": {**ENVIRONMENT, **queue_level(0)}, "schedule": "awaited-first", "races": "report"}
-    npu_fresh(body, ranks=2, inject=f"aclrtRecordEvent:{number}", **options)
+    results = npu_fresh(body, ranks=2, inject=f"aclrtRecordEvent:{number}", **options)
+    # The other rank may not have replaced its own part yet.
+    sums = [data(2) + data(step) for step in (1, 2)]
+    wrong = [seen for seen, _ in (result.value for result in results) if not torch.equal(seen, data(2))]
+    assert_no_race_beside(results[0], {result.value[1] for result in results if wrong})
+    with symptom_of("failed-call-leaves-work-running", only_if=all(any(map(seen.equal, sums)) for seen in wrong)):
+        for seen in wrong:
+            programs.check(seen, data(2))
 
 
 @injects

@@ -13,6 +13,7 @@ from npu_cts.suites.errors.failing import (
     KERNEL_TIMEOUT,
     LOST_CARD,
     MEMORY_ERROR,
+    assert_no_race_beside,
     injects,
     killed_if_it_hangs,
     meet_an_error,
@@ -83,10 +84,7 @@ def test_a_copy_whose_wait_fails_does_not_overtake_earlier_work(npu_fresh):
     (result,) = npu_fresh(body, schedule="awaited-first", races="report", inject="aclrtSynchronizeStream*")
     seen, address = result.value
     has_overtaken = torch.equal(seen, data(0) * 2)
-    # The checker sees the defect too, as a race on the source. Anything else is another fault.
-    own = [race for race in result.race_findings if {access.address for access in race.accesses} == {address}]
-    others = [race.text for race in result.race_findings if not (has_overtaken and race in own)]
-    assert not others, f"a race is not about the copy that overtook: {others[0]}"
+    assert_no_race_beside(result, {address} if has_overtaken else set())
     with symptom_of("copy-follows-failed-wait", only_if=has_overtaken):
         check(seen, torch.full([8], 2, dtype=torch.int32))
 

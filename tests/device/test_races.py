@@ -229,7 +229,7 @@ def test_the_past_is_forgotten_but_not_while_a_pending_task_could_race_with_it(b
         for offset in range(data.size):
             bench.host.launch(a, touch("fill", writes=[Span(data.address + offset, 1)]))
             bench.host.synchronize_stream(a)
-        return sum(len(each.by_span) for each in history._accesses.values())
+        return sum(len(its.indexed(writes).by_span) for its in history._tracks.values() for writes in (False, True))
 
     assert synchronised_writes() < 1000
     bench.host.launch(b, touch("sum", reads=[Span(data.address, 1)]))

@@ -149,3 +149,16 @@ def test_pytest_injects_and_fails_a_run_in_which_one_never_fired(project, mode, 
 def test_pytest_refuses_an_injection_that_cannot_be_made(project, flags, said):
     finished = project.pytest(*flags)
     assert (finished.status, said in finished.output) == (4, True)
+
+
+def test_a_race_in_work_that_is_left_queued_after_an_injection_is_reported(npu_fresh):
+    def body(npu):
+        data = torch.ones(8, device="npu")
+        with pytest.raises(RuntimeError):
+            data.neg()
+        with npu.stream(npu.Stream()):
+            data.mul_(2)
+
+    (result,) = npu_fresh(body, inject="aclnnNegGetWorkspaceSize", races="report")
+    assert [finding.kind for finding in result.race_findings] == ["race"]
+    assert len(result.races) == 1

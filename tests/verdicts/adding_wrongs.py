@@ -14,7 +14,12 @@ from npu_cts.harness.plugin.suite.run import Run
 from npu_cts.harness.workers.runner import Runner
 from npu_cts.support.internals import run_unlogged
 
-STOP_THE_DEVICE = {"batch-starts-on-another-device", "failed-query-loses-its-event"}
+STOP_THE_DEVICE = {
+    "batch-starts-on-another-device",
+    "failed-query-loses-its-event",
+    "queue-drops-work",
+    "failed-free-aborts",
+}
 """In the cases of these defects, the card or torch_npu's queue drops what is queued. A wrong thing must run first."""
 
 
