@@ -9,7 +9,7 @@ READY := $(VENV)/.ready
 VLLM_VENV ?= .venv-vllm
 VLLM_READY := $(VLLM_VENV)/.ready
 
-.PHONY: conformance test test-long lint docs setup benchmark vllm vllm-setup
+.PHONY: conformance test test-long faults lint docs setup benchmark vllm vllm-setup
 
 # The tests start Python many times, and each would compile the project and pytest's plugins again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -25,8 +25,10 @@ test: lint
 
 test-long: $(READY) $(VLLM_READY)
 	$(BIN)/pytest tests --ignore tests/vllm -m "long and not deferring_wheel" -n 2 --dist loadfile $(ARGS)
+	$(MAKE) --jobs 2 --output-sync faults vllm ARGS="-m long"
+
+faults: $(READY)
 	$(BIN)/npu-cts faults
-	$(VLLM_VENV)/bin/pytest tests/vllm -m long
 
 # One model under the checker. For every mode: make vllm ARGS="-m long"
 vllm: $(VLLM_READY)
@@ -43,16 +45,14 @@ docs: $(READY)
 	$(BIN)/python tools/generate_docs.py
 
 benchmark: $(READY)
+	$(BIN)/python benchmarks/operators.py
+	$(BIN)/python benchmarks/decoding.py
+	$(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/workers.py
+	$(BIN)/python benchmarks/checking.py
+	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/sweeps.py
 	$(BIN)/python benchmarks/hunting.py
-	$(BIN)/python benchmarks/emulation.py
-	$(BIN)/python benchmarks/checking.py
-	$(BIN)/python benchmarks/decoding.py
-	$(BIN)/python benchmarks/attention.py
-	$(BIN)/python benchmarks/compiling.py
-	$(BIN)/python benchmarks/ranks.py
-	$(BIN)/python benchmarks/models.py
 
 setup: $(READY)
 

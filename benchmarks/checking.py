@@ -1,4 +1,4 @@
-"""What the race checker adds to steps that make it work hardest, and whether its memory grows with them."""
+"""What the race checker adds to training and to steps that make it work hardest, and whether its memory grows."""
 
 import functools
 import queue
@@ -9,18 +9,30 @@ from contextlib import closing
 from typing import Any
 
 import psutil
-from emulation import MANY_TASKS, SECONDS, by_turns, own_mebibytes, server
+from measuring import by_turns, new_session, own_mebibytes, server
 
-from npu_cts.emulator.device.config import MachineConfig
-from npu_cts.harness.targets import Target
 from npu_cts.harness.workers.runner import Runner
-from npu_cts.harness.workers.session import Session
 from npu_cts.support.lazy import torch
 
 ROUNDS, STEPS = 5, 300
 SLOTS, WIDTH, BATCH, LIVE = 1 << 10, 128, 8, 5
-TASKS_PER_STEP = 10
+TASKS_PER_STEP, MANY_TASKS, SECONDS = 10, 1_000_000, 1800
 Steps = Callable[[Any], Iterator[None]]
+
+
+def training(npu: Any) -> Iterator[None]:
+    """Each step has an upload from pinned memory, a backward pass, and a download that the host reads."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))).to("npu")
+    optimiser = torch.optim.SGD(model.parameters(), 0.01, foreach=False)
+    while True:
+        loss = model(torch.ones(8, 64).pin_memory().to("npu", non_blocking=True)).square().mean()
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        on_host = loss.detach().to("cpu", non_blocking=True)
+        npu.synchronize()
+        assert on_host.isfinite()
+        yield
 
 
 def indexing(npu: Any) -> Iterator[None]:
@@ -107,11 +119,10 @@ def memory(fresh: Runner) -> None:
 
 
 def main() -> None:
-    session = Session(Target.EMULATED, "fork", MachineConfig(), None)
-    with closing(session.pool):
+    with closing((session := new_session()).pool):
         fresh = session.started.fresh
         memory(fresh)
-        for steps in (indexing, delivering, padding):
+        for steps in (training, indexing, delivering, padding):
             overhead(fresh, steps)
 
 

@@ -1,15 +1,12 @@
-"""A decode step of a small transformer, replayed from a graph with the checker on, beside the CPU's eager step."""
+"""A decode step of a small transformer in a graph, with and without the checker, beside the CPU's eager step."""
 
 import time
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from emulation import by_turns
+from measuring import by_turns, new_session
 
-from npu_cts.emulator.device.config import MachineConfig
-from npu_cts.harness.targets import Target
-from npu_cts.harness.workers.session import Session
 from npu_cts.support.lazy import torch
 
 LAYERS, WIDTH, HEADS, VOCABULARY, BATCH, CONTEXT = 4, 256, 4, 2048, 4, 128
@@ -72,12 +69,10 @@ def eager_and_replayed(npu: Any) -> dict[str, float]:
 
 
 def main() -> None:
-    session = Session(Target.EMULATED, "fork", MachineConfig(), None)
-    with closing(session.pool):
-        cpu, graph = session.started.fresh(eager_and_replayed, races="fail")[0].value.values()
-    print(
-        f"a decode step: CPU eager {cpu * 1e3:.2f} ms, a checked replay {graph * 1e3:.2f} ms ({graph / cpu:.2f} times)"
-    )
+    with closing((session := new_session()).pool):
+        for title, races in (("a checked replay", "fail"), ("a replay", None)):
+            cpu, graph = session.started.fresh(eager_and_replayed, races=races)[0].value.values()
+            print(f"CPU eager {cpu * 1e3:.2f} ms, {title} {graph * 1e3:.2f} ms ({graph / cpu:.2f} times)")
 
 
 if __name__ == "__main__":

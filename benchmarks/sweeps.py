@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import bodies
-from workers import new_session
+from measuring import new_session
 
 from npu_cts.fixtures.sweeps import sweep
 
