@@ -60,6 +60,8 @@ class Checker(Observer):
         self._hosts: dict[HostTrack, HostState] = {}
         self._mistakes = Mistakes(excuse_of)
         self._tells_lines_apart = tells_lines_apart
+        self._trial_ahead: dict[Stream, list[TrialPart]] = {}
+        """The last task of a stream that has been judged ahead may need a trial when its turn comes."""
 
     def take_findings(self) -> list[Finding]:
         for host in self._hosts.values():
@@ -229,6 +231,18 @@ class Checker(Observer):
 
     # What the device does
 
+    def run_ahead(self, stream: Stream, count: int) -> int:
+        """Between a model's kernels, whose weights push all else out of the caches, judging takes twice as long."""
+        parts: list[TrialPart] = []
+        for judged, (task, issue) in enumerate(itertools.islice(zip(stream.queue, stream.issues, strict=True), count)):
+            if not _needs_no_memory_to_judge(task, self._memory):
+                return judged
+            self._begin(stream, task, issue, None, parts)
+            if parts:
+                self._trial_ahead[stream] = parts
+                return judged
+        return count
+
     def run(self, participants: Sequence[Stream], work: Callable[[Memory], None]) -> None:
         """Do the work of the tasks at the head of these streams. Only a collective has more than one."""
         first = participants[0]
@@ -236,10 +250,12 @@ class Checker(Observer):
         parts: list[TrialPart] = []
         if task.follows_pointers and not task.pinned:
             return self._run_and_then_judge(first, work)
-        if len(participants) == 1:
-            self._begin(first, None, parts)
+        if first.issues[0].ran:
+            parts = self._trial_ahead.pop(first)
+        elif len(participants) == 1:
+            self._begin(first, task, first.issues[0], None, parts)
         else:
-            stamps = [self._begin(stream, None, parts) for stream in participants]
+            stamps = [self._begin(its, its.queue[0], its.issues[0], None, parts) for its in participants]
             # The last stamp is the latest. Once it has taken in all the others, it can stand for them.
             participants[-1].track.now = everyones = functools.reduce(Stamp.after, reversed(stamps))
             for stream in participants[:-1]:
@@ -283,6 +299,7 @@ class Checker(Observer):
             else:
                 each.unwritten.start_afresh()
         stream.issues.clear()
+        self._trial_ahead.pop(stream, None)
         if host and has_failed:
             host.failed_at = min(host.failed_at, next(self._issues))
             host.pinned.clear()
@@ -292,7 +309,7 @@ class Checker(Observer):
         task, parts = stream.queue[0], list[TrialPart]()
         with self._memory.logging_to(log := UndoLog()):
             work(self._memory)
-        self._begin(stream, task.touched, parts)
+        self._begin(stream, task, stream.issues[0], task.touched, parts)
         if may_try(parts, 1):
             log.undo()
             Trial(self._memory, task.kernel, parts, log.steps).run(task.run)
@@ -301,9 +318,11 @@ class Checker(Observer):
     def _lifetimes_of(self, stream: Stream) -> Lifetimes:
         return self._hosts[stream.track.host].lifetimes
 
-    def _begin(self, stream: Stream, touched: Footprint | None, parts: list[TrialPart]) -> Stamp:
-        """Judge the stream's next task. If it may compute on bytes that nothing wrote, add it to `parts`."""
-        task, issue, track = stream.queue[0], stream.issues[0], stream.track
+    def _begin(
+        self, stream: Stream, task: Task, issue: Issue, touched: Footprint | None, parts: list[TrialPart]
+    ) -> Stamp:
+        """Judge a task, once those before it have been. If it may compute on unwritten bytes, add it to `parts`."""
+        track = stream.track
         host = self._hosts[track.host]
 
         # The task follows its stream, what its host knew when it issued it, and what it waits for.
@@ -469,6 +488,11 @@ class Checker(Observer):
             return
         oldest = _oldest_issue(busy, host.track)
         host.history.forget_until([oldest.follows if oldest else host.track.now, *host.threads.horizon()])
+
+
+def _needs_no_memory_to_judge(task: Task, memory: Memory) -> bool:
+    is_plain = isinstance(task, Kernel) and not (task.group or task.narrow or task.follows_pointers or task.breakdown)
+    return is_plain and task.is_checked_in(memory) and not task.pinned
 
 
 def _oldest_issue(busy: Iterable[Stream], host: HostTrack) -> Issue | None:

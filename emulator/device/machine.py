@@ -347,12 +347,22 @@ class Machine:
     def _run_kernels(self, stream: Stream, end: float, may_unlock: bool) -> None:
         """Do what `_step` does, for a run of kernels. Most are smaller than the cost of a step's generality."""
         queue, memory, run, alone, began = stream.queue, self.memory, self.observer.run, (stream,), time.monotonic()
+        looks_ahead, cleared = self.observer.is_checking and stream.replayed is not None, -1
         while queue and isinstance(task := queue[0], Kernel) and not stream.is_at_a_point and stream.completed < end:
             if task.breakdown:
                 break
             try:
+                if looks_ahead and cleared < 0:
+                    count = min(stream.tasks_before_a_point, end - stream.completed, len(queue))
+                    cleared = self.observer.run_ahead(stream, int(count))
                 task.check(memory)
-                run(alone, task.run if task.size < _LARGE_BYTES else self._work_of(stream, task, may_unlock))
+                work = task.run if task.size < _LARGE_BYTES else self._work_of(stream, task, may_unlock)
+                if cleared > 0:
+                    work(memory)
+                    stream.issues.popleft()
+                else:
+                    run(alone, work)
+                cleared -= 1
             except Exception as error:
                 self._fail(stream, task, error)
                 break

@@ -134,6 +134,10 @@ class Observer:
 
     # What the device does
 
+    def run_ahead(self, stream: Stream, count: int) -> int:
+        """So many of the stream's tasks are about to run. Return how many at its head can run without `run`."""
+        return 0
+
     def run(self, participants: Sequence[Stream], work: Callable[[Memory], None]) -> None:
         """Do the work of the tasks at the head of these streams. Only a collective has more than one."""
         work(self._memory)

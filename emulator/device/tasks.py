@@ -79,6 +79,11 @@ class Stream:
             return Point(self, position, self.track.now)
         return self._points_ahead.setdefault(position, Point(self, position))
 
+    @property
+    def tasks_before_a_point(self) -> int:
+        """How many of its queued tasks complete before anything can learn of them."""
+        return min(self._points_ahead, default=self.completed + len(self.queue)) - self.completed
+
     def raise_if_failed(self) -> None:
         if self.failure is not None:
             # A new exception each time, or its traceback would grow and pin old frames.
@@ -203,6 +208,10 @@ class Task:
     def kernel(self) -> Task:
         """The task that does its work now. Only a place in a graph that updates can change is another."""
         return self
+
+    def is_checked_in(self, memory: Memory) -> bool:
+        """Tell whether `check` has passed, and would pass again."""
+        return self._checked_after_frees == memory.frees
 
     def check(self, memory: Memory) -> None:
         """Raise unless all that it touches is allocated."""
