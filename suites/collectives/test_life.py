@@ -157,7 +157,8 @@ def test_the_tensors_of_a_gather_need_not_be_on_the_current_device(npu_fresh, fo
     (aligned,) = npu_fresh(body, (128,), cards=2, env=ENVIRONMENT)
     assert aligned.value, "the output of 512 bytes is wrong"
     (padded,) = npu_fresh(body, (3,), cards=2, env=ENVIRONMENT, races="report")
-    with symptom_of("all-gather-pads-on-current-device"):
+    is_of_the_gather = all(any("gather" in its.task for its in race.accesses) for race in padded.race_findings)
+    with symptom_of("all-gather-pads-on-current-device", only_if=is_of_the_gather):
         assert padded.value, "the output of 12 bytes is wrong"
         assert not padded.race_findings
 

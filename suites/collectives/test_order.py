@@ -127,7 +127,8 @@ def test_the_outputs_of_an_all_to_all_are_not_reused_before_it_has_written_them(
 
     results = npu_ranks(body, races="report", **on_few_cards(npu_ranks))
     found = results[0].race_findings
-    with symptom_of("all-to-all-frees-outputs", only_if=all(finding.accesses[0].writes for finding in found)):
+    is_of_freed_outputs = all(finding.kind == "lifetime" and finding.accesses[0].writes for finding in found)
+    with symptom_of("all-to-all-frees-outputs", only_if=is_of_freed_outputs):
         assert not any(result.value for result in results), "it wrote to tensors that were made later"
         assert not found
 
