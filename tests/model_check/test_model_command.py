@@ -21,6 +21,14 @@ from npu_cts.support.errors import SetupError
 SMALL = "npu_cts.suites.graphs.small_models:decoder"
 _PROGRAMS = runpy.run_path(Path(__file__).parents[1] / "emulator/operators/programs.py")
 SIZES, EXPERTS = _PROGRAMS["SIZES"], _PROGRAMS["EXPERTS"]
+WITHOUT_TANH = """
+    from npu_cts.operators import operator
+
+    @operator("aclnnTanh", "tensor self, out tensor out")
+    def tanh(self):
+        raise NotImplementedError
+"""
+"""This plugin makes a gap in the emulator, which has every operator that a small model would use."""
 FACTORIES = """
     import torch
     from torch import nn
@@ -34,7 +42,7 @@ FACTORIES = """
             return self.function(x)
 
     def unemulated():
-        return nn.Sequential(nn.Linear(3, 3), Function(lambda x: x.norm(4, 1))), torch.rand(2, 3)
+        return nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.rand(2, 3)
 
     def branching():
         return Function(lambda x: x if x.sum() > 0 else -x), torch.rand(2, 3)
@@ -113,7 +121,7 @@ def test_a_check_that_could_not_fail_does_not_pass(project):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["mine:unemulated"], "without a card, because of aten.linalg_vector_norm.default in 1: CANN's legacy"),
+        (["mine:unemulated", "--plugin=lacking.py"], "without a card, because of aten.tanh.default in 1: "),
         (["mine:branching"], "torch.export cannot trace the model: GuardOnDataDependentSymNode"),
         (["mine:nothing"], "must return a module and its example inputs"),
         (["mine:exiting"], "called sys.exit(0)"),
@@ -127,6 +135,7 @@ def test_a_check_that_could_not_fail_does_not_pass(project):
 )
 def test_what_cannot_be_checked_gives_status_2_and_the_cause(project, arguments, cause):
     project.write("mine.py", FACTORIES)
+    project.write("lacking.py", WITHOUT_TANH)
     finished = project.run("npu-cts", "model", *arguments, "--target=emulated")
     assert finished.status == 2, finished
     assert cause in finished.output

@@ -112,6 +112,7 @@ def test_interprocess_events_are_absent_just_where_cann_does_not_support_making_
 
 WITHOUT_FEATURES_OR_MARKS = """
     import dataclasses, os
+    from npu_cts.harness.catalogue.stack import FEATURES_BEYOND_THE_REFERENCE
     from npu_cts.harness.workers import session
 
     def probe(npu, probe=session._probe):
@@ -122,7 +123,11 @@ WITHOUT_FEATURES_OR_MARKS = """
 
     def pytest_collection_modifyitems(items):
         for node in {node for item in items for node in item.listchain()}:
-            node.own_markers[:] = [mark for mark in node.own_markers if mark.name != "npu_needs"]
+            # Such a case calls torch_npu itself, so only its mark can keep it off the reference.
+            node.own_markers[:] = [
+                mark for mark in node.own_markers
+                if mark.name != "npu_needs" or FEATURES_BEYOND_THE_REFERENCE.intersection(mark.args)
+            ]
 """
 
 
@@ -131,7 +136,12 @@ def skipped_without(project, absent, *selection):
     env = {"PYTHONPATH": ".", "ABSENT": " ".join(absent)}
     finished = project.suites("-pplugin", "--npu-target=reference", "--npu-report=out", *selection, env=env)
     assert finished.status == 0, finished
-    return {case.id: case.absent for case in read_report(project.folder / "out").cases if case.outcome == "skipped"}
+    skipped = [case for case in read_report(project.folder / "out").cases if case.outcome == "skipped"]
+    return {
+        case.id: case.absent
+        for case in skipped
+        if case.absent and not FEATURES_BEYOND_THE_REFERENCE.intersection(case.absent)
+    }
 
 
 @pytest.mark.long
@@ -139,12 +149,13 @@ def test_with_no_marks_the_cases_of_a_stack_that_has_plans_and_no_tree_are_skipp
     """That is 2.10.0.post4 on a card with no Triton. Among these cases are properties, which must not shrink a skip."""
     files = ["graphs/test_plans.py", "graphs/test_key_reuse.py", "streams/test_pools.py"]
     skipped = skipped_without(project, ["graph-tree", "ascendc-backend"], *files)
-    assert set(skipped) == {case for case in listed_cases() if case.startswith(tuple(files[:2]))}
+    with_the_tree = {case for case in listed_cases() if case.startswith(tuple(files[:2]))}
+    assert set(skipped) == {case for case in with_the_tree if not case.endswith("[generated]")}
     assert {tuple(features) for features in skipped.values()} == {("graph-tree",)}
     assert npu_cts("verify", project.folder / "out")[1].startswith("The report adds up")
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("feature", sorted(GUARDED_FEATURES - {"value-wait"}))
+@pytest.mark.parametrize("feature", sorted(GUARDED_FEATURES - {"value-wait"} - FEATURES_BEYOND_THE_REFERENCE))
 def test_with_no_marks_no_case_fails_for_want_of_a_feature(project, feature):
     assert {tuple(features) for features in skipped_without(project, [feature], "-n2").values()} == {(feature,)}

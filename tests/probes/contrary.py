@@ -17,7 +17,9 @@ NAME_FILE = Path(os.environ["CONTRARY_FILE"])
 
 def pytest_configure():
     from npu_cts.emulator.launching import service
+    from npu_cts.harness.workers import pool
 
+    pool._MOST_RANKS_AHEAD = 0  # A machine that was opened ahead would have the patches of the case before.
     command = service.module_command
     service.module_command = lambda module, *arguments: command(__name__, *arguments)
 
@@ -37,8 +39,9 @@ def contrary_patches():
     from npu_cts.emulator.device.stacks import Platform
     from npu_cts.emulator.device.stream_supply import StreamSupply
     from npu_cts.emulator.device.tasks import Task, WaitFor
-    from npu_cts.emulator.server import dispatch, server
+    from npu_cts.emulator.server import dispatch
     from npu_cts.emulator.server.caller import HANDLERS
+    from npu_cts.emulator.server.calls import devices
     from npu_cts.emulator.server.calls.streams import InterprocessEvent
 
     def instead(name, handler):
@@ -122,7 +125,7 @@ def contrary_patches():
         "cann.free": [around("aclrtFree", wait_for_device)],
         "cann.queue-depth": [with_depth(100)],
         "cann.full-queue": [with_depth(1_000_000)],
-        "cann.visible-cards-ascend": [mock.patch.object(server, "visible_cards", return_value=[0, 1])],
+        "cann.visible-cards-ascend": [mock.patch.object(devices, "visible_cards", return_value=[0, 1])],
         "cann.kill-behind-a-gate": [mock.patch.object(StreamSupply, "release_all")],
         "cann.update-in-stream-order": [mock.patch.object(graphs.TaskGroup, "patch", update_at_once)],
         "cann.replay-reads-late": [mock.patch.object(graphs.Graph, "instantiate", with_kernels_fixed)],

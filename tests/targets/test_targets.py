@@ -117,8 +117,9 @@ def test_with_no_flag_the_header_and_the_last_lines_name_the_target(project):
     assert finished.status == 0, finished
     target = "npu-cts: target emulated (torch_npu 2.13.0 over an emulated CANN)"
     assert target in finished.output.partition("test_it.py")[0]
-    assert finished.output.splitlines()[-2:] == [
+    assert finished.output.splitlines()[-3:] == [
         "npu-cts: torch_npu 2.13.0 lacks the deferred update",
+        "npu-cts: to test the deferred update, run in a checkout: make conformance RELEASE=2.10.0.post7",
         f"{target}: no hardware ran",
     ]
 
