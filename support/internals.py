@@ -79,3 +79,10 @@ def hypothesis_seed_by_default(seed: int) -> Iterator[None]:
         yield
     finally:
         hypothesis.core.global_force_seed = before
+
+
+def wraps_fixture(item: pytest.Item, name: str) -> bool:
+    """Tell whether the test gets the first fixture of this name through overrides that each ask for the one before."""
+    known = item._fixtureinfo.name2fixturedefs if hasattr(item, "_fixtureinfo") else {}
+    overrides = known.get(name, ())[1:]
+    return bool(overrides) and all(name in override.argnames for override in overrides)

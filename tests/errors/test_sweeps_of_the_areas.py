@@ -34,6 +34,8 @@ CAUSES = [
     Cause(WATCHDOG, "crash", "aclrtQueryEventStatus", "all_reduce transfer"),
     Cause("failed-free-aborts", "crash", "aclrtCreateEvent* aclrtRecordEvent", "side_stream pinned_copies transfer"),
     Cause("failed-free-aborts", "crash", ON_THE_QUEUE, "side_stream pinned_copies all_reduce transfer", level=1),
+    # That thread makes the transfers too. Their error aborts only if it arrives between a wait and a free.
+    Cause("failed-free-aborts", "crash", "HcclSend HcclRecv", "transfer", level=1),
     Cause("copy-follows-failed-wait", "finding", "aclrtSynchronizeStream*"),
     Cause("failed-batch-stays-open", "wrong", "Hccl* aclrtCreate* aclrtRecordEvent aclrtStreamWaitEvent", "transfer"),
     Cause("failed-batch-stays-open", "hang", "HcclGetRootInfo", "transfer"),

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from npu_cts.support.internals import wraps_fixture
+
 from ...targets.features import ALLOCATOR_KEYS
 
 SUITES = (Path(__file__).parents[3] / "suites").resolve()
@@ -14,7 +16,9 @@ COLLECTED = pytest.StashKey[list[str]]()
 
 
 def uses_workers(item: pytest.Item) -> bool:
-    return SESSION_FIXTURE in getattr(item, "fixturenames", ())
+    """Before pytest 9, a test's fixtures leave out those that only an overridden one asks for."""
+    is_wrapped = any(wraps_fixture(item, name) for name in ("npu_ranks", "npu_fresh", "npu_stack"))
+    return is_wrapped or SESSION_FIXTURE in getattr(item, "fixturenames", ())
 
 
 def case_id(item: pytest.Item) -> str | None:
