@@ -5,12 +5,16 @@ import itertools
 import json
 import signal
 import socket
+from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from . import tiny_models
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = "config.json generation_config.json tokenizer.json tokenizer_config.json model.safetensors".split()
+"""vLLM would ask the hub for a list of the files, which a mirror may not give."""
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
 TOKENS = 16
 NEAR_TIE = 0.25
@@ -19,6 +23,7 @@ NEAR_TIE = 0.25
 
 @pytest.mark.long
 def test_one_request_gets_the_cpus_tokens(project, checked):
+    (folder,) = {Path(hf_hub_download(MODEL, name)).parent for name in FILES}
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = "--host", "127.0.0.1", "--port", str(port), "--max-model-len", "256", "--max-num-seqs", "2"
@@ -29,7 +34,7 @@ def test_one_request_gets_the_cpus_tokens(project, checked):
         "ignore_eos": True,
         "return_token_ids": True,
     }
-    with project.start(*checked, "--", project.bin / "vllm", "serve", MODEL, *options) as server:
+    with project.start(*checked, "--", project.bin / "vllm", "serve", folder, *options) as server:
         try:
             for line in server.stdout:
                 print(line, end="")
@@ -44,7 +49,7 @@ def test_one_request_gets_the_cpus_tokens(project, checked):
             server.send_signal(signal.SIGINT)
             print(server.communicate()[0])
 
-    (expected,), (leads,) = tiny_models.greedy(MODEL, [(answer["prompt_token_ids"], TOKENS)])
+    (expected,), (leads,) = tiny_models.greedy(folder, [(answer["prompt_token_ids"], TOKENS)])
     certain = len(list(itertools.takewhile(lambda lead: lead > NEAR_TIE, leads)))
     print(f"{certain} tokens are before the first near-tie, in", answer["choices"][0], "and the CPU has", expected)
     assert certain >= 5
