@@ -139,7 +139,9 @@ def contrary_patches():
         "hccl.collective-awaits-all": [ignored("HcclAllReduce")],
         "hccl.send-awaits-receive": [ignored("HcclSend"), ignored("HcclRecv")],
         "hccl.first-collective": [around("HcclAllReduce", wait_for_stream)],
-        "hccl.one-rank-per-card": [mock.patch.object(collectives, "Counter", return_value={})],
+        "hccl.one-rank-per-card": [
+            mock.patch.object(collectives.Communicator, "_member", lambda it, rank: it.members[rank])
+        ],
         "hccl.first-calls-compared": [mock.patch.object(collectives, "_sized", lambda name, data: name)],
         "aclnn.attention-padding": [mock.patch.object(torch, "zeros", torch.ones)],
     }

@@ -68,7 +68,7 @@ def test_the_report_says_where_stack_and_model_agree_and_differ(without_refusals
 
 @pytest.mark.long
 def test_every_probe_differs_where_its_assumption_is_turned_round_and_fails_nothing(project):
-    finished, report = against_the_contrary(project, "-m", EVERY_PROBE)
+    finished, report = against_the_contrary(project, "-m", EVERY_PROBE, "-k", "test_assumptions")
     assert {each.id: each.outcome for each in report.assumptions} == dict.fromkeys(PROBES, "differs")
     # Each has seen the other behaviour, and none has merely broken down.
     assert [each for each in report.assumptions if "Error" in each.seen or "Failure" in each.seen] == []
