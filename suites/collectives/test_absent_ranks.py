@@ -237,7 +237,8 @@ def test_the_watchdog_ends_the_process_in_the_modes_that_tear_down(npu_fresh, li
 @pytest.mark.npu_requirement("group.flight-recorder")
 def test_after_a_time_out_each_ranks_recorder_shows_how_far_it_came(npu_fresh, limit):
     def body(npu):
-        with tempfile.TemporaryDirectory() as folder:
+        # torch_npu writes more than one dump, and may be adding another while the folder is removed.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             os.environ["TORCH_HCCL_DEBUG_INFO_TEMP_FILE"] = f"{folder}/rank_"
             os.environ["TORCH_HCCL_DUMP_ON_TIMEOUT"] = os.environ["TORCH_HCCL_ENABLE_MONITORING"] = "1"
             warmed_up(npu)
