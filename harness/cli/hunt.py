@@ -82,7 +82,6 @@ def hunt(
     with contextlib.closing(Bench(machine, jobs, variables_to_unset())) as bench:
         stack = bench.stack()
         bench.fault = patch_for(fault_named(fault)) if fault else None
-        line.say(f"Hunting in {stack.name} with seed {seed}, emulated as a {chip} with CANN {cann}", err=False)
 
         def describe(problem: Problem) -> str:
             return f"{write_files(problem, stack, output)}: {_STANDINGS[problem.standing]}: {headline_of(problem)}"
@@ -90,6 +89,7 @@ def hunt(
         began = time.monotonic()
         search = Hunt(bench, stack, seed, seconds, lambda problem: line.say(describe(problem)), not no_catalogue)
         try:
+            line.say(f"Hunting in {stack.name} with seed {seed}, emulated as a {chip} with CANN {cann}", err=False)
             search.run(programs, lambda: line.show(_progress(search, time.monotonic() - began)))
         except KeyboardInterrupt:
             line.say("Interrupted.")
