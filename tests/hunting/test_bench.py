@@ -78,14 +78,9 @@ def test_a_lost_server_is_ours_and_the_next_script_gets_another(run, bench):
     assert kinds(run("torch.ones(1).npu().cpu()")) == []
 
 
-def hunt(bench, stack, programs, seed):
-    search = Hunt(bench, stack, seed, 500, lambda problem: None)
-    search.run(programs)
-    return search
-
-
 def test_a_seeded_hunt_finds_nothing_that_is_not_listed(bench, stack):
-    search = hunt(bench, stack, 40, seed=2)
+    search = Hunt(bench, stack, 2, 500, lambda problem: None)
+    search.run(40)
     assert [(it.standing, it.symptom.text, it.script.text) for it in search.problems if it.standing != "known"] == []
     assert search.programs == 40
     assert len(search.kept) > 10
@@ -94,9 +89,16 @@ def test_a_seeded_hunt_finds_nothing_that_is_not_listed(bench, stack):
 
 @pytest.mark.long
 def test_a_seed_repeats_a_hunt(bench, stack):
-    first, again, other = (hunt(bench, stack, 40, seed) for seed in (5, 5, 6))
-    assert first.kept[0].program == again.kept[0].program != other.kept[0].program
-    assert first.lines == again.lines != other.lines
+    def reach_of_each_program(seed):
+        """A defect that depends on torch_npu's own threads may end a program early in one hunt and not in another."""
+        search, runs = Hunt(bench, stack, seed, 500, lambda problem: None), []
+        search.on_run = lambda program, written, outcome: runs.append((program, outcome))
+        search.run(40)
+        return [program for program, _ in runs], [None if it.symptoms else it.lines for _, it in runs]
+
+    (first, reached), (again, reached_again), (other, _) = map(reach_of_each_program, (5, 5, 6))
+    assert first == again != other
+    assert {one == two for one, two in zip(reached, reached_again, strict=True) if one and two} == {True}
 
 
 def program_with(triage, action_names, *traits):
