@@ -84,10 +84,10 @@ def test_a_backward_pass_works_beside_a_device_that_was_only_entered(npu_fresh):
         with torch.npu.device(1):
             pass
         leaf = torch.ones(2, device="npu:0", requires_grad=True)
-        loss = (leaf * 2).sum()
+        loss = leaf.sum()
         reached()
         loss.backward()
-        assert leaf.grad.tolist() == [2, 2]
+        assert leaf.grad.tolist() == [1, 1]
 
     with crash_of("default-stream-of-unused-device") as reached:
         npu_fresh(body, reached, cards=2)
