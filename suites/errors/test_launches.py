@@ -93,12 +93,14 @@ def test_a_copy_whose_wait_fails_does_not_overtake_earlier_work(npu_fresh):
 @pytest.mark.npu_requirement("error.process-survives")
 def test_a_wait_for_an_event_ends_after_a_refused_operator(npu_fresh, level):
     def body(npu, reached):
+        """The queue's thread forgets all pending records as it ends, which can end the first wait but no later one."""
         npu.current_stream().record_event().synchronize()
         meet_an_error(npu, refused_operator(npu))
-        with contextlib.suppress(RuntimeError), killed_if_it_hangs():
-            event = npu.current_stream().record_event()
-            reached()
-            event.synchronize()
+        for _ in range(2):
+            with contextlib.suppress(RuntimeError), killed_if_it_hangs():
+                event = npu.current_stream().record_event()
+                reached()
+                event.synchronize()
 
     with crash_of("event-wait-spins") as reached:
         npu_fresh(body, reached, env=queue_level(level))
